@@ -1,0 +1,78 @@
+"""Find out how models compute with numbers.
+
+Names are imported on first use, so that `import lens_arith` does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lens_arith.errors import InputError, InputWarning
+
+if TYPE_CHECKING:
+    from lens_arith import tasks
+    from lens_arith.analysis.ablation import ablate
+    from lens_arith.analysis.attention import attention
+    from lens_arith.analysis.evaluation import evaluate
+    from lens_arith.analysis.generation import generate
+    from lens_arith.analysis.patching import patch
+    from lens_arith.analysis.probing import probe
+    from lens_arith.analysis.reading import activations
+    from lens_arith.examples import Example
+    from lens_arith.models.adapters.families import add_family
+    from lens_arith.models.loading import load, unwrap, wrap
+    from lens_arith.readers.examples import read_examples
+    from lens_arith.results import Result, load_result
+    from lens_arith.sites import Site
+
+__version__ = "0.1.0"
+__all__ = [
+    "Example",
+    "InputError",
+    "InputWarning",
+    "Result",
+    "Site",
+    "ablate",
+    "activations",
+    "add_family",
+    "attention",
+    "evaluate",
+    "generate",
+    "load",
+    "load_result",
+    "patch",
+    "probe",
+    "read_examples",
+    "tasks",
+    "unwrap",
+    "wrap",
+]
+_HOMES = {
+    "Example": "examples",
+    "Result": "results",
+    "Site": "sites",
+    "ablate": "analysis.ablation",
+    "activations": "analysis.reading",
+    "add_family": "models.adapters.families",
+    "attention": "analysis.attention",
+    "evaluate": "analysis.evaluation",
+    "generate": "analysis.generation",
+    "load": "models.loading",
+    "load_result": "results",
+    "patch": "analysis.patching",
+    "probe": "analysis.probing",
+    "read_examples": "readers.examples",
+    "unwrap": "models.loading",
+    "wrap": "models.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "tasks":
+        return import_module(f"{__name__}.tasks")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""The public analyses. They see a model only through its `Runner`."""

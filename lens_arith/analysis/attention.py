@@ -1,0 +1,45 @@
+"""Attention patterns for one prompt."""
+
+from typing import Any
+
+import torch
+
+from lens_arith.analysis.selection import Indices, indices
+from lens_arith.engine.batches import encode
+from lens_arith.errors import InputError
+from lens_arith.examples import Example, as_examples
+from lens_arith.models.loading import runner_for
+from lens_arith.views import AttentionView
+
+
+def attention(
+    model: Any,
+    prompt: str | Example,
+    *,
+    layers: Indices = None,
+    heads: int | list[int] | list[tuple[int, int]] | None = None,
+) -> AttentionView:
+    """A circuitsvis view. `heads` holds head numbers, or (layer, head) pairs.
+
+    For Mamba it shows the implicit attention: how much each output draws on each earlier token.
+    """
+    runner, (example, *others) = runner_for(model), as_examples(prompt)
+    if others:
+        raise InputError("attention shows one prompt at a time.")
+    (row,) = encode(runner, [example], answers=False)
+    runner.check_prompts([example.prompt])
+    given: Any = heads
+    pairs = given if isinstance(given, list) and given and isinstance(given[0], tuple) else None
+    if pairs and layers is not None:
+        raise InputError("(layer, head) pairs already name their layers: leave out layers=.")
+    chosen = indices("layers", [layer for layer, _ in pairs] if pairs else layers, runner.n_layers)
+    with runner.inference():
+        patterns = dict(zip(chosen, runner.attention(torch.tensor([row.ids]), chosen), strict=True))
+    count = patterns[chosen[0]].shape[1]
+    pairs = pairs or [(layer, head) for layer in chosen for head in indices("heads", given, count)]
+    for _, head in pairs:
+        if not 0 <= head < count:
+            raise InputError(f"Head {head} is out of range: this model has heads 0 to {count - 1}.")
+    shown = torch.stack([patterns[layer][0, head] for layer, head in pairs]).float().cpu().numpy()
+    tokens = [runner.codec.decode([token]) for token in row.ids]
+    return AttentionView(example.prompt, tokens, pairs, shown, runner.causal)

@@ -1,0 +1,43 @@
+"""Score a model as it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lens_arith.analysis.summary import ANSWER_TOKEN, group_labels, provenance, tabulate
+from lens_arith.engine.batches import Row, encode
+from lens_arith.engine.metrics import Metric
+from lens_arith.engine.sweep import sweep
+from lens_arith.errors import InputError
+from lens_arith.examples import Examples, as_examples
+from lens_arith.models.loading import runner_for
+from lens_arith.models.runner import Runner
+from lens_arith.results import Result
+
+Measure = str | Callable[..., Any]
+
+
+def prepared(runner: Runner, examples: Examples, by: str | None = None) -> list[Row]:
+    """The examples as rows, after the checks that should come before any long work."""
+    listed = as_examples(examples)
+    group_labels(listed, by)
+    rows = encode(runner, listed)
+    runner.check_prompts([example.prompt for example in listed])
+    return rows
+
+
+def evaluate(
+    model: Any,
+    examples: Examples,
+    *,
+    metric: Measure = "accuracy",
+    by: str | None = None,
+    batch_size: int | None = None,
+) -> Result:
+    """The mean of `metric`, with its interval. Accuracy means the whole answer."""
+    if metric == "kl":
+        raise InputError('"kl" compares an edited run with the unedited one: use ablate or patch.')
+    runner = runner_for(model)
+    rows = prepared(runner, examples, by)
+    scores = sweep(runner, rows, [], Metric(metric, by == ANSWER_TOKEN), batch_size=batch_size)
+    origin = provenance("evaluate", runner, [r.example for r in rows], None, metric=metric, by=by)
+    return tabulate(runner, rows, [{}], scores.baseline[None], {}, by, origin)

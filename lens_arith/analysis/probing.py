@@ -1,0 +1,180 @@
+"""Can a label be read off the activations by a linear map, and better than it should by chance?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lens_arith.analysis.evaluation import prepared
+from lens_arith.analysis.probe_scores import Problem
+from lens_arith.analysis.selection import Indices, components_of, each_position, key_of
+from lens_arith.analysis.summary import ANSWER_TOKEN, assemble, group_labels, provenance
+from lens_arith.engine.activations import POOLS, locate, stream
+from lens_arith.engine.batches import Row
+from lens_arith.errors import InputError, check_choice, quoted
+from lens_arith.examples import Example, Examples, data_hash
+from lens_arith.models.loading import runner_for
+from lens_arith.models.runner import Runner
+from lens_arith.results import Result
+from lens_arith.sites import Positions, Site, as_positions
+
+_MOST_CLASSES = 20
+
+
+def probe(
+    model: Any,
+    train: Examples,
+    test: Examples,
+    *,
+    label: str,
+    site: str = "resid_post",
+    layers: Indices = None,
+    heads: Indices = None,
+    neurons: Indices = None,
+    positions: Positions = None,
+    per_position: bool = False,
+    pool: str = "mean",
+    kind: str | None = None,
+    by: str | None = None,
+    untrained: bool = True,
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> Result:
+    """One probe for each layer, or each head or neuron, fitted on `train` and scored on `test`.
+
+    `value` is accuracy, or R² for a quantity or vector. Beside it stand `baseline` (the best
+    constant), `control` (fitted on shuffled labels) and `untrained` (on a model of the same shape
+    with fresh weights; `untrained=False` saves its time and memory).
+    """
+    check_choice("pool", pool, POOLS)
+    check_choice("kind", kind, ["class", "quantity", None])
+    if by == ANSWER_TOKEN:
+        raise InputError('by="answer_token" has no meaning for a probe.')
+    runner, named = runner_for(model), as_positions(positions)
+    sites = components_of(runner, site, layers, heads, neurons)
+    fitting, testing = prepared(runner, train), prepared(runner, test, by)
+    _check_disjoint(fitting, testing)
+    # A canonical order, so that not even the shuffled control depends on the caller's.
+    fitting.sort(key=lambda row: (row.example.prompt, str(row.example.labels.get(label))))
+    rows, examples = fitting + testing, [row.example for row in testing]
+    per_char = _is_per_character([row.example for row in rows], label)
+    runners = {"value": runner} | ({"untrained": runner.untrained(seed)} if untrained else {})
+    places = list(each_position(rows, named)) if per_position else [None]
+    if per_position and named is None:
+        places = _common_places(rows, per_char)
+    groups = group_labels(examples, by)
+    keys, summaries, details, probes = [], [], [], {}
+    for place in places:
+        samples = _Samples.of(rows, label, named if place is None else place, per_char)
+        classify = _classifies(samples.labels, label, kind)
+        held = samples.owners >= len(fitting)
+        labels = samples.labels if classify else samples.labels.astype(float)
+        problem = Problem(labels[~held], labels[held], samples.owners[held] - len(fitting), classify, seed)
+        features = {k: samples.read(r, sites, pool, batch_size) for k, r in runners.items()}
+        for component in sites:
+            key = key_of(component) | ({} if place is None else {"position": place})
+            own = {name: read[component] for name, read in features.items()}
+            fitted = {name: problem.fit(x[~held], [key, name]) for name, x in own.items()}
+            control = problem.fit(own["value"][~held], key, shuffled=True)
+            predictions = {"value": None, "baseline": problem.guess(), "control": control.predict(own["value"][held])}
+            predictions |= {name: fitted[name].predict(x[held]) for name, x in own.items()}
+            probes[tuple(key.values()) if len(key) > 1 else component.layer] = fitted["value"]
+            for value, members in groups.items():
+                summary, detail = problem.summarise(predictions, np.array(members))
+                keys.append(key | ({by: value} if by else {}))
+                summaries.append(summary)
+                details.append(detail)
+    settings = {"label": label, "site": site, "positions": named, "per_position": per_position}
+    settings |= {"pool": None if per_char else pool, "by": by, "metric": "accuracy" if classify else "R²"}
+    settings |= {"train": data_hash([row.example for row in fitting])}
+    result = assemble(keys, summaries, details, examples, provenance("probe", runner, examples, seed, **settings))
+    result.probes = probes
+    return result
+
+
+def _check_disjoint(train: Sequence[Row], test: Sequence[Row]) -> None:
+    shared = {row.example.prompt for row in train} & {row.example.prompt for row in test}
+    if shared:
+        raise InputError(
+            f"{len(shared)} prompts, such as {quoted(min(shared))}, are in both the training and "
+            "the test set, so the probe could just remember them."
+        )
+
+
+def _common_places(rows: Sequence[Row], per_char: bool) -> list[Any]:
+    if per_char:
+        return [at for at, (start, end) in enumerate(rows[0].char_ranges()) if start < end]
+    return list(range(min(len(row.ids) for row in rows)))
+
+
+def _is_per_character(examples: Sequence[Example], label: str) -> bool:
+    values = [example.label(label) for example in examples]
+    lengths = [len(v) if isinstance(v, list | tuple | np.ndarray) else None for v in values]
+    if lengths == [len(example.prompt) for example in examples]:
+        # With prompts of one length, fractions are a vector that happens to be as long.
+        return len(set(lengths)) > 1 or np.asarray(values).dtype.kind != "f"
+    if len(set(lengths)) > 1:
+        raise InputError(
+            f"The label {label!r} must be one value, a vector of one length, or a list with one "
+            "entry for each character of the prompt."
+        )
+    return False
+
+
+def _classifies(labels: np.ndarray, label: str, kind: str | None) -> bool:
+    numeric = labels.dtype.kind in "biuf"
+    if labels.dtype.kind == "O" or (labels.dtype.kind == "f" and not np.isfinite(labels).all()):
+        raise InputError(f"The label {label!r} has missing or oversized values.")
+    fractional = labels.ndim > 1 or (labels.dtype.kind == "f" and bool((labels % 1).any()))
+    if (kind == "class" and fractional) or (kind == "quantity" and not numeric):
+        raise InputError(f"The label {label!r} cannot be read as a {kind}.")
+    if kind is None and labels.ndim == 1 and labels.dtype.kind in "iu":
+        count = len(np.unique(labels))
+        if count > _MOST_CLASSES:
+            raise InputError(
+                f'The label {label!r} has {count} integer values: say kind="class" or "quantity".'
+            )
+    return kind == "class" or (kind is None and labels.ndim == 1 and labels.dtype.kind != "f")
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """One sample for each row, or with a label per character, for each of its tokens."""
+
+    rows: Sequence[Row]
+    picks: list[list[int]]
+    labels: np.ndarray
+    owners: np.ndarray
+    per_char: bool
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], label: str, positions: Positions, per_char: bool) -> "_Samples":
+        picks, labels, owners = [], [], []
+        for index, row in enumerate(rows):
+            own, values = locate(row, positions), [row.example.label(label)]
+            if per_char:
+                ends = {at: end for at, (start, end) in enumerate(row.char_ranges()) if start < end}
+                own = [at for at in own if at in ends]
+                if not own:
+                    raise InputError(f"Those positions hold no character of {quoted(row.example.prompt)}.")
+                values = [values[0][ends[at] - 1] for at in own]
+            picks.append(own)
+            labels += values
+            owners += [index] * len(values)
+        return cls(rows, picks, np.array(labels), np.array(owners), per_char)
+
+    def read(
+        self, runner: Runner, sites: list[Site], pool: str, batch_size: int | None
+    ) -> dict[Site, np.ndarray]:
+        layers = list(dict.fromkeys(site.layer for site in sites))
+        parts = {
+            index: picked if self.per_char else POOLS[pool](picked)[None].clone()
+            for index, picked in stream(runner, self.rows, self.picks, sites[0].kind, layers, batch_size)
+        }
+        whole = torch.cat([parts[index] for index in range(len(self.rows))]).numpy()
+        return {
+            site: whole[:, layers.index(site.layer), slice(None) if site.unit is None else site.unit].reshape(len(whole), -1)
+            for site in sites
+        }

@@ -1,0 +1,151 @@
+"""From per-example scores to a `Result`."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lens_arith import intervals
+from lens_arith.analysis.selection import Key
+from lens_arith.engine.batches import Row
+from lens_arith.errors import InputError, warn
+from lens_arith.examples import Example, data_hash
+from lens_arith.intervals import Estimate, Sample
+from lens_arith.models.runner import Runner
+from lens_arith.results import Result, versions
+
+ANSWER_TOKEN = "answer_token"
+END_TOKEN = -1
+_RESERVED = {"layer", "head", "neuron", "position", "site", "value", "low", "high", "n", "example"}
+_RESERVED |= {"baseline", "effect", "clean", "prompt", "answer", "control", "untrained"}
+
+
+def provenance(
+    analysis: str, runner: Runner, examples: Sequence[Example], seed: int | None, **settings: Any
+) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return f"function {getattr(value, '__name__', type(value).__name__)}" if callable(value) else value.tolist()
+
+    return {
+        "analysis": analysis,
+        "model": runner.identity(),
+        "data": data_hash(examples),
+        "seed": seed,
+        "settings": json.loads(json.dumps(settings, default=plain)),
+        "versions": versions(),
+    }
+
+
+def group_labels(examples: Sequence[Example], by: str | None) -> dict[Any, list[int]]:
+    """The examples that share each value of the label `by`."""
+    if by in _RESERVED:
+        raise InputError(f"by={by!r} clashes with a column of the table. Rename the label.")
+    groups: dict[Any, list[int]] = {}
+    for i, example in enumerate(examples):
+        value = None if by in (None, ANSWER_TOKEN) else example.label(str(by))
+        if isinstance(value, list | tuple | dict | np.ndarray):
+            raise InputError(f"by={by!r} needs a label with one value for each example.")
+        groups.setdefault(value, []).append(i)
+    return dict(sorted(groups.items(), key=lambda item: (isinstance(item[0], str), item[0] or 0)))
+
+
+def _groups(
+    runner: Runner, rows: Sequence[Row], by: str | None
+) -> Iterator[tuple[Key, np.ndarray, np.ndarray]]:
+    """Each group's key, and the (example, column) places of its scores."""
+    if by != ANSWER_TOKEN:
+        for value, members in group_labels([row.example for row in rows], by).items():
+            yield ({by: value} if by else {}), np.array(members), np.zeros(len(members), int)
+        return
+    ends = np.array([len(row.targets) > 0 and runner.codec.eos is not None for row in rows])
+    lengths = np.array([max(1, len(row.targets)) for row in rows]) - ends
+    for token in range(lengths.max()):
+        (having,) = np.nonzero(lengths > token)
+        yield {by: token}, having, np.full(len(having), token)
+    if ends.any():
+        yield {by: END_TOKEN}, np.nonzero(ends)[0], lengths[ends]
+
+
+Summarise = Callable[[Mapping[str, Sample]], tuple[dict[str, float], Mapping[str, Sample]]]
+"""From a group's scores by name to its row of the table and its per-example columns."""
+
+
+def plain_mean(scores: Mapping[str, Sample]) -> tuple[dict[str, float], Mapping[str, Sample]]:
+    """The mean, and beside a baseline the paired effect."""
+    row = intervals.mean(scores["value"]).columns() | {"n": len(scores["value"])}
+    if "baseline" in scores:
+        row |= intervals.mean(scores["baseline"]).columns("baseline")
+        row |= intervals.paired(scores["value"], scores["baseline"]).columns("effect")
+    if "clean" in scores:
+        row |= intervals.mean(scores["clean"]).columns("clean")
+    return row, scores
+
+
+def recovered(scores: Mapping[str, Sample]) -> tuple[dict[str, float], Mapping[str, Sample]]:
+    """Rescaled so that the mean of the corrupted run is 0, and that of the clean run 1."""
+    baseline, gap = scores["baseline"], scores["clean"] - scores["baseline"]
+    if abs(gap.mean()) <= 1e-6 * max(1.0, float(np.abs(baseline).mean())):
+        raise InputError(
+            "The clean and corrupted runs score the same, so there is nothing to normalise by. "
+            "Use pairs that the model tells apart, or normalize=False."
+        )
+    spread = intervals.paired(scores["clean"], baseline)
+    if spread.low < 0 < spread.high:
+        warn("The clean and corrupted runs differ by less than chance, so normalised values are unstable.")
+    share = intervals.ratio(scores["value"] - baseline, gap)
+    row = share.columns() | {"n": len(gap)} | Estimate(0.0, 0.0, 0.0).columns("baseline")
+    row |= share.columns("effect") | Estimate(1.0, 1.0, 1.0).columns("clean")
+    return row, {name: (values - baseline.mean()) / gap.mean() for name, values in scores.items()}
+
+
+def key_frame(keys: Sequence[Key]) -> pd.DataFrame:
+    names = dict.fromkeys(name for key in keys for name in key)
+    # A column that some rows lack keeps its integers, with None in the gaps.
+    columns = {name: [key.get(name) for key in keys] for name in names}
+    typed = {k: pd.Series(v, dtype=object if None in v else None) for k, v in columns.items()}
+    return pd.DataFrame(typed, index=range(len(keys)))
+
+
+def assemble(
+    keys: Sequence[Key],
+    summaries: Sequence[Mapping[str, Any]],
+    details: Sequence[Mapping[str, np.ndarray]],
+    examples: Sequence[Example],
+    origin: dict[str, Any],
+) -> Result:
+    """Each of `details` holds "example", the numbers of the examples behind that row."""
+    key_columns = key_frame(keys)
+    table = pd.concat([key_columns, pd.DataFrame(summaries)], axis=1)
+    columns = {name: np.concatenate([part[name] for part in details]) for name in details[0]}
+    owners = np.repeat(np.arange(len(keys)), [len(part["example"]) for part in details])
+    per_example = key_columns.iloc[owners].reset_index(drop=True)
+    per_example["example"] = numbers = columns.pop("example")
+    for name in "prompt", "answer":
+        texts = pd.Categorical([getattr(example, name) or "" for example in examples])
+        per_example[name] = texts[numbers].remove_unused_categories()
+    return Result(table, per_example.assign(**columns), origin)
+
+
+def tabulate(
+    runner: Runner,
+    rows: Sequence[Row],
+    keys: Sequence[Key],
+    values: np.ndarray,
+    shared: Mapping[str, np.ndarray],
+    by: str | None,
+    origin: dict[str, Any],
+    summarise: Summarise = plain_mean,
+) -> Result:
+    """`values` is [key, example, column]; each of `shared` is [example, column]."""
+    groups = list(_groups(runner, rows, by))
+    all_keys, summaries, details = [], [], []
+    for key, own in zip(keys, values, strict=True):
+        for group, members, columns in groups:
+            scores = {name: array[members, columns] for name, array in {"value": own, **shared}.items()}
+            summary, detail = summarise(scores)
+            all_keys.append(key | group)
+            summaries.append(summary)
+            details.append({"example": members, **detail})
+    return assemble(all_keys, summaries, details, [row.example for row in rows], origin)

@@ -1,0 +1,1 @@
+"""Batches, edits, metrics, streamed activations and the sweep."""

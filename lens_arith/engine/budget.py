@@ -1,0 +1,51 @@
+"""How much goes into one forward pass, and what happens when that was too much."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from lens_arith.engine.batches import Batch, Row, batched
+from lens_arith.errors import InputError
+from lens_arith.models.runner import Runner
+
+T = TypeVar("T")
+# On a CPU, a larger pass only falls out of the processor's cache.
+_TOKENS = {"cpu": 1024, "gpu": 32_768}
+_CPU_BYTES = 512 * 2**20
+
+
+class Budget:
+    def __init__(
+        self, runner: Runner, rows: Sequence[Row], kinds: Iterable[str], batch_size: int | None
+    ) -> None:
+        if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
+            raise InputError(f"batch_size must be a whole number above 0, got {batch_size!r}.")
+        device, length = runner.device, max(len(row.ids) for row in rows)
+        memory = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_BYTES
+        # Kept for each layer: the stream, the heads' outputs, the past, and each site's donors.
+        kept = 3 * runner.d_model + sum(runner.width(kind, length) for kind in set(kinds))
+        working = 12 * runner.d_model + 3 * runner.width("past", length)
+        fitting = memory // (4 * (runner.n_layers * kept + working))
+        self.tokens = max(1, min(fitting, _TOKENS["cpu" if device.type == "cpu" else "gpu"]))
+        self.rows, self.batch_size = rows, batch_size
+
+    def map(
+        self, work: Callable[[Batch], T], order: Callable[[int], int] | None = None
+    ) -> Iterator[tuple[Batch, T]]:
+        """Do `work` on each batch. When the device runs out of memory, go on with half as much."""
+        waiting = list(batched(self.rows, self.tokens, self.batch_size, order))[::-1]
+        while waiting:
+            batch = waiting.pop()
+            try:
+                outcome = work(batch)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1 and self.tokens == 1:
+                    raise
+            else:
+                yield batch, outcome
+                continue
+            self.tokens = max(1, self.tokens // 2)
+            half = (len(batch) + 1) // 2
+            waiting += [part for part in (batch[half:], batch[:half]) if len(part)]
+            torch.cuda.empty_cache()

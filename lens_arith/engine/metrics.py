@@ -1,0 +1,89 @@
+"""From a run's output to one number for each example, or for each token of its answer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lens_arith.engine.batches import Batch
+from lens_arith.errors import InputError, check_choice
+from lens_arith.models.runner import Runner, repeat_rows
+
+NAMES = ("accuracy", "log_prob", "kl")
+_MAX_LOGITS = 2**24
+Hidden = Float[Tensor, "rows kept d"]
+Scorer = Callable[[Hidden], Float[Tensor, "rows column"]]
+
+
+@dataclass(frozen=True)
+class Metric:
+    measure: str | Callable[..., Any]
+    per_token: bool = False
+    rivals: Mapping[int, list[int]] | None = None
+    """For "logit_diff": by row, another answer that is scored on the very same tokens."""
+
+    def __post_init__(self) -> None:
+        if callable(self.measure):
+            if self.per_token:
+                raise InputError('by="answer_token" needs one of the named metrics.')
+        elif self.rivals is None:
+            check_choice("metric", self.measure, NAMES)
+
+    @property
+    def needs_answer(self) -> bool:
+        return self.measure in ("accuracy", "log_prob")
+
+    def scorer(self, runner: Runner, batch: Batch, baseline: Hidden) -> Scorer:
+        """Scores one or several stacked runs of `batch`, given its unedited run."""
+        count, targets = max(batch.targets.shape[1], 1), batch.targets.to(baseline.device)
+        if self.rivals is not None:
+            return self._difference(runner, batch, count)
+        compared = None if self.needs_answer else runner.unembed(baseline[:, :count]).float()
+
+        def score_logits(logits: Float[Tensor, "rows answer vocab"]) -> Tensor:
+            if callable(self.measure):
+                parts = logits.split(len(batch))
+                return torch.cat([self._custom(part, batch, compared) for part in parts])
+            if compared is not None:
+                before = repeat_rows(compared.log_softmax(-1), len(logits))
+                terms = before.exp() * (before - logits.log_softmax(-1))
+                values = terms.where(before > -torch.inf, 0).sum(-1)
+            elif self.measure == "accuracy":
+                values = (logits.argmax(-1) == repeat_rows(targets, len(logits))).float()
+                return values if self.per_token else values.prod(1, keepdim=True)
+            else:
+                wanted = repeat_rows(targets, len(logits))[..., None]
+                values = logits.gather(-1, wanted)[..., 0] - logits.logsumexp(-1)
+            return values if self.per_token else values.sum(1, keepdim=True)
+
+        rows = len(batch) * max(1, _MAX_LOGITS // (len(batch) * count * runner.d_vocab))
+        return lambda hidden: torch.cat(
+            [score_logits(runner.unembed(part[:, :count]).float()) for part in hidden.split(rows)]
+        )
+
+    def _difference(self, runner: Runner, batch: Batch, count: int) -> Scorer:
+        """The normaliser cancels, so only the two answers' rows of the unembedding are needed."""
+        assert self.rivals is not None
+        rivals = torch.tensor([self.rivals[index] for index in batch.indices])
+        ids, pairs = torch.stack([batch.targets, rivals], -1).to(runner.device).unique(return_inverse=True)
+
+        def score(hidden: Hidden) -> Tensor:
+            logits = runner.unembed(hidden[:, :count], ids).float()
+            own, rival = logits.gather(-1, repeat_rows(pairs, len(hidden))).unbind(-1)
+            return (own - rival).sum(1, keepdim=True)
+
+        return score
+
+    def _custom(self, logits: Tensor, batch: Batch, baseline: Any) -> Float[Tensor, "batch 1"]:
+        assert callable(self.measure)
+        values = self.measure(logits, batch.examples, baseline.clone())
+        shape = None if values is None else list(torch.as_tensor(values).shape)
+        if shape != [len(batch)]:
+            raise InputError(
+                f"A metric must return one value for each of the {len(batch)} examples in its "
+                f"batch, but returned shape {shape}."
+            )
+        return torch.as_tensor(values, device=logits.device).float()[:, None]

@@ -1,0 +1,1 @@
+"""Models and their runners: the only importer of transformer_lens and transformers."""

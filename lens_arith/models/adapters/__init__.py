@@ -1,0 +1,1 @@
+"""Hook points over transformers models."""

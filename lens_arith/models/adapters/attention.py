@@ -1,0 +1,82 @@
+"""The attention function that wrapped transformers run, with hook points inside it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor
+from transformers import AttentionInterface
+
+from lens_arith.models.adapters.call import Call
+from lens_arith.models.interface import is_hooked
+from lens_arith.models.runner import repeat_rows
+
+IMPLEMENTATION = "lens_arith"
+SLOT = "_lens_arith_attend"
+"""The attribute under which an attention module holds its `attend`, for one pass."""
+Heads = Float[Tensor, "batch head pos d_head"]
+
+AttentionInterface.register(
+    IMPLEMENTATION, lambda module, *args, **kwargs: getattr(module, SLOT)(*args, **kwargs)
+)
+
+
+def attend(
+    points: Any,
+    layer: int,
+    call: Call,
+    causal: bool,
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    _mask: None = None,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    dropout: float = 0.0,
+    **_: Any,
+) -> tuple[Float[Tensor, "batch pos head d_head"], None]:
+    """transformers gives a newly registered function no mask, so it builds its own."""
+    if hasattr(points, "hook_rot_q"):
+        q = points.hook_rot_q(q.transpose(1, 2)).transpose(1, 2)
+        k = points.hook_rot_k(k.transpose(1, 2)).transpose(1, 2)
+    if call.past:
+        record, offset = call.past
+        k, v = (
+            torch.cat([repeat_rows(earlier[:, :, :offset], len(q)), own], dim=2)
+            for earlier, own in zip(record[layer], (k, v), strict=True)
+        )
+    if call.record is not None:
+        call.record[layer] = k, v
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    visible = _visible(q.shape[2], k.shape[2], causal, sliding_window, call.real, q.device)
+    scaling = q.shape[-1] ** -0.5 if scaling is None else scaling
+    watched = is_hooked(points.hook_pattern) or is_hooked(points.hook_attn_scores)
+    # On a CPU, plain products beat the fused kernel for short sequences.
+    fused = q.is_cuda or q.dtype in (torch.float16, torch.bfloat16) or k.shape[2] > 128
+    if fused and not watched and not softcap:
+        square = causal and q.shape[2] == k.shape[2] and not sliding_window and call.real is None
+        mask = None if square else visible
+        z = F.scaled_dot_product_attention(q, k, v, mask, dropout, square, scale=scaling)
+        return z.transpose(1, 2), None
+    exact = torch.promote_types(q.dtype, torch.float32)
+    scores = q.to(exact) @ k.to(exact).mT * scaling
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    pattern = points.hook_attn_scores(scores.masked_fill(~visible, -torch.inf)).softmax(-1)
+    pattern = F.dropout(points.hook_pattern(pattern), dropout)
+    return (pattern @ v.to(exact)).to(v.dtype).transpose(1, 2), None
+
+
+def _visible(
+    queries: int, keys: int, causal: bool, window: int | None, real: Tensor | None, device: Any
+) -> Bool[Tensor, "#batch 1 query key"]:
+    places = torch.arange(keys, device=device)
+    distance = (places[-queries:, None] - places)[None, None]
+    visible = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
+    if window:
+        visible = visible & (distance.abs() < window)
+    # Padding sees itself, so that its row is not empty and no NaN spreads from it.
+    return visible if real is None else (visible & real[:, None, None]) | (distance == 0)

@@ -1,0 +1,126 @@
+"""One row for each architecture: where its parts are. The keys are transformers' `model_type`s."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+from lens_arith.errors import InputError, check_choice
+
+
+@dataclass(frozen=True)
+class Family:
+    """Module paths, with Llama's as the defaults."""
+
+    # Within the base model.
+    base: str = ""
+    blocks: str = "layers"
+    final_norm: str | None = "norm"
+    positions: str | None = None
+    """Learned position embeddings. Without them, the model is taken to rotate q and k."""
+    # Within a block.
+    attention: str = "self_attn"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    fused: str = "qkv head d"
+    """The order of the outputs, if one projection makes all of q, k and v."""
+    out: str = "self_attn.o_proj"
+    attn_out: str | None = None
+    """The module whose output the block adds to the stream, if that is not `out`."""
+    second_norm: str | None = "post_attention_layernorm"
+    """It reads `resid_mid`. None where attention and the MLP run in parallel."""
+    closing_norm: str | None = None
+    """In a post-norm block, it reads `resid_post`."""
+    mlp: str | None = "mlp"
+    down: str = "mlp.down_proj"
+    mlp_out: str | None = None
+    """The module whose output the block adds to the stream, if that is not `down`."""
+    # Within the whole model.
+    before_head: str | None = None
+    # Flags.
+    mixer: Literal["attention", "mamba", "mamba2"] = "attention"
+    attends_in: str | None = None
+    """The attention's own method, in a model that predates transformers' attention interface."""
+    returns_tuple: bool = False
+    causal: bool = True
+    logit_shift: int = 1
+    loader: str = "AutoModelForCausalLM"
+    verified: bool = True
+
+
+_GEMMA = Family(
+    attn_out="post_attention_layernorm",
+    second_norm="pre_feedforward_layernorm",
+    mlp_out="post_feedforward_layernorm",
+)
+FAMILIES: dict[str, Family] = {
+    "gpt2": Family(
+        blocks="h",
+        final_norm="ln_f",
+        positions="wpe",
+        attention="attn",
+        qkv=("attn.c_attn",),
+        out="attn.c_proj",
+        second_norm="ln_2",
+        down="mlp.c_proj",
+    ),
+    "gptj": Family(
+        blocks="h",
+        final_norm="ln_f",
+        attention="attn",
+        qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
+        out="attn.out_proj",
+        second_norm=None,
+        down="mlp.fc_out",
+        attends_in="_attn",
+        returns_tuple=True,
+    ),
+    "gpt_neox": Family(
+        final_norm="final_layer_norm",
+        attention="attention",
+        qkv=("attention.query_key_value",),
+        fused="head qkv d",
+        out="attention.dense",
+        down="mlp.dense_4h_to_h",
+    ),
+    "llama": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(),
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "gemma3": replace(_GEMMA, base="language_model"),
+    "bert": Family(
+        blocks="encoder.layer",
+        final_norm=None,
+        positions="embeddings.position_embeddings",
+        attention="attention.self",
+        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+        out="attention.output.dense",
+        second_norm="attention.output.LayerNorm",
+        closing_norm="output.LayerNorm",
+        mlp=None,
+        down="output.dense",
+        before_head="cls.predictions.transform",
+        causal=False,
+        logit_shift=0,
+        loader="AutoModelForMaskedLM",
+    ),
+    "mamba": Family(final_norm="norm_f", mixer="mamba", out="mixer.out_proj", mlp=None),
+    "mamba2": Family(final_norm="norm_f", mixer="mamba2", out="mixer.out_proj", mlp=None),
+    "dream": Family(causal=False, loader="Qwen2ForCausalLM"),
+}
+
+
+def family_of(model_type: str) -> Family:
+    if model_type.lower() not in FAMILIES:
+        raise InputError(
+            f"lens-arith has no row for the architecture {model_type!r}. It knows "
+            f"{', '.join(FAMILIES)}. Add a row with la.add_family({model_type!r}, like='llama'), "
+            "giving any module path that differs as an option; docs/architecture.md lists them."
+        )
+    return FAMILIES[model_type.lower()]
+
+
+def add_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:
+    """Add a row. Each model that uses it is checked against its own forward pass when wrapped."""
+    check_choice("family", like, FAMILIES)
+    for name in changes:
+        check_choice("field", name, [f.name for f in fields(Family) if f.name != "verified"])
+    FAMILIES[model_type.lower()] = replace(FAMILIES[like], **changes, verified=False)

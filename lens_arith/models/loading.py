@@ -1,0 +1,183 @@
+"""The ways to get a model: load it by name or path, or wrap one that is in memory."""
+
+import copy
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformer_lens import HookedTransformer
+
+from lens_arith.errors import InputError, unknown
+from lens_arith.models.adapters.adapter import Adapter
+from lens_arith.models.adapters.families import Family, family_of
+from lens_arith.models.adapters.hub import HubModel
+from lens_arith.models.adapters.runner import AdapterRunner, verify
+from lens_arith.models.adapters.small_mamba import SmallMamba
+from lens_arith.models.checkpoints import INDEX, Checkpoint
+from lens_arith.models.interface import Strict
+from lens_arith.models.native import NativeTransformer
+from lens_arith.models.native_runner import NativeRunner
+from lens_arith.models.runner import Runner
+from lens_arith.models.spec import ModelSpec
+from lens_arith.models.step_free import load_step_free
+from lens_arith.models.text import Codec, TextFormat, list_tokenizer
+from lens_arith.storage import PathLike, asset
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    if device in (None, "auto"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"The device {device!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def pick_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    found = getattr(torch, _DTYPES.get(dtype, dtype), None) if isinstance(dtype, str) else dtype
+    if dtype is not None and not (isinstance(found, torch.dtype) and found.is_floating_point):
+        raise unknown("dtype", dtype, _DTYPES.values())
+    return found
+
+
+def build(spec: ModelSpec, seed: int = 0) -> Any:
+    """A model of ours, with freshly drawn weights."""
+    return (SmallMamba if spec.architecture.kind == "mamba" else NativeTransformer)(spec, seed)
+
+
+def locate(source: PathLike, revision: str | None = None) -> Path | HubModel:
+    """A checkpoint's folder or file, or a transformers model. No weights are read yet."""
+    name, path = str(source), Path(source).expanduser()
+    if isinstance(source, str) and name in {p.name for p in asset("models").glob("*")}:
+        path = asset("models", name)
+    if path.is_file() and path.suffix in (".json", ".safetensors"):
+        path = path.parent
+    if path.is_file() or (path / INDEX).is_file():
+        if revision is not None:
+            raise InputError(f"revision= is for hub models, and {name} is a local checkpoint.")
+        return path
+    if not path.exists() and (
+        path.suffix in (".pt", ".pth") or name.startswith((".", "/", "~")) or name.count("/") > 1
+        or ("/" in name and path.parent.is_dir())
+    ):
+        raise InputError(f"There is no model file or folder {name}.")
+    return HubModel.find(str(path) if path.exists() else name, revision)
+
+
+def load(
+    source: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    eos: str | None = None,
+    spacing: str | None = None,
+    chat: bool = False,
+    thinking: bool | None = None,
+) -> Any:
+    """Load a shipped model such as "pilot", a checkpoint's folder or file, or a hub id.
+
+    It goes to CUDA if there is one, else to the CPU in fp32. `spacing="+"` writes `1+2` as
+    `1 + 2` for a model that was trained so; the other options are those of `wrap`.
+    """
+    place, precision, found = pick_device(device), pick_dtype(dtype), locate(source, revision)
+    given = {"eos": eos, "spacing": spacing, "chat": chat or None, "thinking": thinking}
+    options = {name: value for name, value in given.items() if value is not None}
+    if isinstance(found, HubModel):
+        hf, tokenizer = found.load(place, precision or found.dtype_on(place))
+        return _adapt(hf, tokenizer, found.family, TextFormat.parse(options))
+    if found.is_file():
+        model = load_step_free(found)
+    else:
+        checkpoint = Checkpoint.open(found)
+        model = build(checkpoint.spec)
+        model.load_weights(checkpoint.tensors("weights"), found)
+    if options:
+        model.codec = Codec(model.tokenizer, model.spec.text.but(**options), own_specials=False)
+    return place_model(model, place, precision)
+
+
+def place_model(model: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    quiet = {"print_details": False} if isinstance(model, HookedTransformer) else {}
+    model.to(device, **quiet)
+    return model.to(dtype, **quiet) if dtype else model
+
+
+def wrap(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    vocab: Sequence[str] | None = None,
+    bos: str | None = None,
+    eos: str | None = None,
+    spacing: str = "",
+    chat: bool = False,
+    thinking: bool | None = None,
+    family: str | None = None,
+) -> Any:
+    """Give a transformers model hook points, or a `HookedTransformer` a vocabulary.
+
+    The weights are shared, and `model` itself is not changed. `bos` is a start token that the
+    tokenizer does not add itself; `eos` is scored after each answer. `chat` puts prompts in the
+    chat template. `family="dream"` says that a Qwen2 model holds Dream's weights.
+    """
+    model, format = unwrap(model), TextFormat(bos=bos, eos=eos, spacing=spacing, chat=chat, thinking=thinking)
+    if not isinstance(model, HookedTransformer | transformers.PreTrainedModel):
+        raise InputError(f"Expected a transformers model or a HookedTransformer, got a {type(model).__name__}.")
+    if vocab is not None:
+        if tokenizer is not None:
+            raise InputError("Give a tokenizer or vocab=, not both.")
+        native = isinstance(model, HookedTransformer)
+        rows = model.cfg.d_vocab if native else model.config.get_text_config().vocab_size
+        if len(vocab) > rows:
+            raise InputError(f"vocab has {len(vocab)} tokens, and the model only {rows}.")
+        tokenizer = list_tokenizer(vocab, format)
+    elif tokenizer is None and (tokenizer := getattr(model, "tokenizer", None)) is None:
+        raise InputError("This model has no tokenizer: pass one, or name its tokens with vocab=.")
+    if isinstance(model, transformers.PreTrainedModel):
+        return _adapt(model, tokenizer, family_of(family or model.config.model_type), format)
+    if family is not None:
+        raise InputError("family= is for transformers models.")
+    if tokenizer is model.tokenizer and bos is None and not chat:
+        own = runner_for(model).format
+        format = own.but(eos=eos or own.eos, spacing=spacing or own.spacing)
+    # A view: the same modules and hooks under a class that knows the vocabulary.
+    view = copy.copy(model)
+    if not isinstance(view, Strict):
+        view.__class__ = _strict(type(model))
+    vars(view).update(tokenizer=tokenizer, _unwrapped=model)
+    view.codec = Codec(tokenizer, format, own_specials=False)
+    return view
+
+
+@cache
+def _strict(cls: type) -> type:
+    return type(cls.__name__, (Strict, cls), {"__module__": __name__})
+
+
+def _adapt(model: Any, tokenizer: Any, family: Family, format: TextFormat) -> Adapter:
+    codec = Codec(tokenizer, format, mask=getattr(model.config, "mask_token_id", None))
+    adapter = Adapter(model, codec, family)
+    if not family.verified:
+        verify(adapter)
+    return adapter
+
+
+def unwrap(model: Any) -> Any:
+    """The model that was wrapped, as it was."""
+    return model.hf_model if isinstance(model, Adapter) else getattr(model, "_unwrapped", model)
+
+
+def runner_for(model: Any) -> Runner:
+    if isinstance(model, Adapter):
+        return AdapterRunner(model)
+    if isinstance(model, HookedTransformer):
+        return NativeRunner(model)
+    raise InputError(
+        f"Expected a model from la.load or la.wrap, or a HookedTransformer, got a {type(model).__name__}."
+    )

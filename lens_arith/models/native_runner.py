@@ -1,0 +1,166 @@
+"""The runner for any `HookedTransformer`, ours or a user's."""
+
+import copy
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import einops
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens import HookedTransformer
+from transformer_lens.utilities.attention import simple_attn_linear
+
+from lens_arith.errors import InputError
+from lens_arith.models.native import NativeTransformer
+from lens_arith.models.runner import Pass, Runner, repeat_rows, replaced
+from lens_arith.models.text import Codec, TextFormat
+from lens_arith.sites import ATTENTION_SITES
+
+# Settings under which attention is more than project, rotate and mix.
+_UNUSUAL = (
+    "use_attn_result",
+    "use_split_qkv_input",
+    "use_attn_in",
+    "use_qk_norm",
+    "clip_qkv",
+    "load_in_4bit",
+    "use_dynamic_ntk_rope",
+    "n_key_value_heads",
+)
+
+
+class _KeysAndValues:
+    """Stands in for TransformerLens's cache entry: supplies earlier positions, notes all."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.past_keys, self.past_values = keys, values
+
+    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self.past_keys.shape[1]:
+            keys = torch.cat([self.past_keys, keys], dim=1)
+            values = torch.cat([self.past_values, values], dim=1)
+        self.all = keys, values
+        return self.all
+
+
+class NativeRunner(Runner):
+    def __init__(self, model: HookedTransformer) -> None:
+        cfg = model.cfg
+        settings = {k: v for k, v in cfg.to_dict().items() if k not in ("device", "model_name")}
+        super().__init__(model, _codec_of(model), settings)
+        self.logit_shift = int(self.causal)
+        self.sites = {k: s for k, s in ATTENTION_SITES.items() if s.name(0) in model.hook_dict}
+        if cfg.attn_only:
+            del self.sites["mlp_out"]
+        shared = None if cfg.ungroup_grouped_query_attention else cfg.n_key_value_heads
+        self.units = dict.fromkeys(["q", "pattern", "head"], cfg.n_heads)
+        self.units |= dict.fromkeys(["k", "v"], shared or cfg.n_heads) | {"neuron": cfg.d_mlp or 0}
+        self.plain &= cfg.n_devices == 1 and cfg.positional_embedding_type != "shortformer"
+        self._usual = not any(getattr(cfg, key, None) for key in _UNUSUAL) and not str(
+            cfg.original_architecture
+        ).startswith("Olmo")
+
+    @property
+    def skips_positions(self) -> bool:
+        # TransformerLens's ALiBi goes wrong when the number of keys shrinks between calls.
+        cfg = self.model.cfg
+        moving = cfg.positional_embedding_type == "alibi" or cfg.use_dynamic_ntk_rope
+        return super().skips_positions and not moving
+
+    def _forward(self, tokens: Int[Tensor, "batch pos"], part: Pass) -> Tensor:
+        model = self.model
+        if not self.plain:
+            return model(tokens)  # The user's code may do anything, up to the logits.
+        offset = part.past.offset if part.past else 0
+        if part.start:
+            resid = part.start.resid
+        else:
+            embedded = model.hook_embed(model.embed(tokens))
+            resid = model.get_residual(embedded, offset, tokens=tokens)[0]
+        for layer in range(self.n_layers)[part.start.layer if part.start else 0 : part.stop]:
+            resid = self._block(layer, resid, part)
+        return resid
+
+    def _block(self, layer: int, resid: Float[Tensor, "batch pos d"], part: Pass) -> Tensor:
+        block = self.model.blocks[layer]
+        keep = part.keep if layer == self.n_layers - 1 else None
+        if part.start and part.start.z is not None and layer == part.start.layer and self._usual:
+            with ExitStack() as stack:
+                z = part.start.z
+                stack.enter_context(replaced(block.attn, "forward", lambda **_: _write(block, z)))
+                if self.model.cfg.normalization_type:
+                    stack.enter_context(replaced(block.ln1, "forward", lambda x: x))
+                return block(resid)
+        earlier = [resid[:, :0]] * 2
+        if part.past:
+            record, offset = part.past
+            earlier = [repeat_rows(tensor[:, :offset], len(resid)) for tensor in record[layer]]
+        shared = {self.sites[kind].name(layer) for kind in ("resid_pre", "k", "v")}
+        if (
+            keep
+            and keep < resid.shape[1]
+            and self._usual
+            and self.skips_positions
+            and not shared & part.hooked
+        ):
+            # Positions that are not kept matter only through their keys and values.
+            attn, normed, resid = block.attn, block.ln1(resid[:, :-keep]), resid[:, -keep:]
+            earlier = list(
+                _KeysAndValues(*earlier).append(
+                    simple_attn_linear(normed, attn.W_K, attn.b_K),
+                    simple_attn_linear(normed, attn.W_V, attn.b_V),
+                )
+            )
+        entry = _KeysAndValues(*earlier)
+        resid = block(resid, past_kv_cache_entry=entry)
+        if part.record is not None:
+            part.record[layer] = entry.all
+        return resid
+
+    def unembed(
+        self, hidden: Float[Tensor, "batch pos d"], token_ids: Int[Tensor, " token"] | None = None
+    ) -> Float[Tensor, "batch pos token"]:
+        model, rows = self.model, slice(None) if token_ids is None else token_ids
+        if not self.plain:
+            return hidden[..., rows]
+        if model.cfg.normalization_type is not None:
+            hidden = model.ln_final(hidden)
+        logits = hidden @ model.unembed.W_U[:, rows] + model.unembed.b_U[rows]
+        cap = model.cfg.output_logits_soft_cap
+        return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+    def untrained(self, seed: int) -> Runner:
+        if isinstance(self.model, NativeTransformer):
+            fresh: Any = NativeTransformer(self.model.spec.but(task=None), seed)
+        else:
+            cfg = copy.deepcopy(self.model.cfg)
+            cfg.seed, cfg.init_weights, cfg.device, cfg.n_devices = None, True, "cpu", 1
+            cfg.tokenizer_name, cfg.init_mode = None, "gpt2"
+            with (
+                torch.random.fork_rng(devices=[]),
+                warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+            ):
+                torch.default_generator.manual_seed(seed)
+                fresh = HookedTransformer(cfg)
+        fresh.codec = self.codec
+        return NativeRunner(fresh.to(self.device, print_details=False))
+
+
+def _write(block: Any, z: Float[Tensor, "batch pos head d_head"]) -> Tensor:
+    """Attention's output from its heads' outputs."""
+    heads = einops.rearrange(block.attn.hook_z(z), "batch pos head d -> batch pos (head d)")
+    return torch.nn.functional.linear(heads, block.attn.W_O.flatten(0, 1).T, block.attn.b_O)
+
+
+def _codec_of(model: Any) -> Codec:
+    if hasattr(model, "codec"):
+        return model.codec
+    if model.tokenizer is None:
+        raise InputError(
+            "This HookedTransformer has no tokenizer. Name its tokens first: "
+            'model = la.wrap(model, vocab=["0", "1", "+", "="]).'
+        )
+    bos = model.tokenizer.bos_token if model.cfg.default_prepend_bos else None
+    return Codec(model.tokenizer, TextFormat(bos=bos), own_specials=False)

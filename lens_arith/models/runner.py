@@ -1,0 +1,272 @@
+"""What analyses see of any model. Hooks are attached here and nowhere else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from inspect import isfunction
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens.hook_points import HookPoint
+
+from lens_arith.errors import InputError, unknown
+from lens_arith.models.text import Codec, TextFormat
+from lens_arith.sites import Layout, Site
+from lens_arith.storage import digest
+
+_KNOWN_CODE = ("torch.", "transformer_lens.", "transformers.", "huggingface_hub.", "lens_arith.")
+Hook = Callable[[Tensor], Tensor | None]
+Hooks = Mapping[str, Hook]
+Record = dict[int, tuple[Tensor, ...]]
+"""By layer, what later positions need of earlier ones. Each tensor's first axis is the batch."""
+
+
+class Start(NamedTuple):
+    """Begin at `layer` from its residual stream; with `z`, from its heads' outputs too."""
+
+    layer: int
+    resid: Float[Tensor, "batch pos d_model"]
+    z: Float[Tensor, "batch pos head d_head"] | None = None
+
+
+class Past(NamedTuple):
+    """Skip the first `offset` positions, taking them from `record`.
+
+    The batch may be several copies of the recorded one, stacked.
+    """
+
+    record: Record
+    offset: int
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The part of a forward pass to run."""
+
+    start: Start | None = None
+    past: Past | None = None
+    keep: int | None = None
+    stop: int | None = None
+    record: Record | None = None
+    hooked: frozenset[str] = frozenset()
+
+
+class Runner(ABC):
+    """One model, behind one `run`.
+
+    Every activation that a hook sees covers the *last* positions of the sequence: `past` and
+    `keep` only ever drop leading ones.
+    """
+
+    model: Any
+    sites: dict[str, Layout]
+    units: dict[str, int]
+    """The number of heads or neurons, for the sites that have them."""
+    causal: bool
+    plain: bool
+    """No code of the user's runs in the model, so a part of a pass stands for the whole."""
+    logit_shift: int = 1
+    """How many positions before a token its logits stand."""
+
+    def __init__(self, model: Any, codec: Codec, identity: dict[str, Any]) -> None:
+        self.model, self.codec, self._identity = model, codec, identity
+        self.n_layers: int = model.cfg.n_layers
+        self.n_ctx: int = model.cfg.n_ctx
+        self.d_model: int = model.cfg.d_model
+        self.d_vocab: int = model.cfg.d_vocab_out
+        self.causal = model.cfg.attention_dir == "causal"
+        self.plain = not runs_user_code(model)
+
+    @property
+    def format(self) -> TextFormat:
+        return self.codec.format
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @abstractmethod
+    def _forward(self, tokens: Int[Tensor, "batch pos"], part: Pass) -> Tensor: ...
+
+    @abstractmethod
+    def unembed(
+        self, hidden: Float[Tensor, "batch pos d"], token_ids: Int[Tensor, " token"] | None = None
+    ) -> Float[Tensor, "batch pos token"]:
+        """Logits for what `run` returned, for all tokens or only `token_ids`."""
+
+    @abstractmethod
+    def untrained(self, seed: int) -> "Runner":
+        """A model of the same shape and tokenizer with freshly drawn weights."""
+
+    @property
+    def skips_positions(self) -> bool:
+        """Whether `past` and `record` may be used."""
+        return self.causal and self.plain
+
+    def run(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        hooks: Hooks | None = None,
+        *,
+        start: Start | None = None,
+        past: Past | None = None,
+        keep: int | None = None,
+        stop: int | None = None,
+        record: Record | None = None,
+    ) -> Float[Tensor, "batch kept d"]:
+        """Run the blocks from `start` up to `stop`, and return the last `keep` positions.
+
+        With `past`, `tokens` and `start` hold only the positions after its offset. `record` is
+        filled for a later `past`. A hook that never fires is an error.
+        """
+        hooks = hooks or {}
+        with self._attached(hooks):
+            part = Pass(start, past, keep, stop, record, frozenset(hooks))
+            hidden = self._forward(tokens.to(self.device), part)
+        return hidden[:, -keep:] if keep else hidden
+
+    @contextmanager
+    def _attached(self, hooks: Hooks) -> Iterator[None]:
+        silent = set(hooks)
+
+        def listener(name: str) -> Callable[..., Tensor | None]:
+            def listen(_module: Any, _inputs: Any, activation: Tensor) -> Tensor | None:
+                silent.discard(name)
+                return hooks[name](activation)
+
+            return listen
+
+        with ExitStack() as stack:
+            for name in hooks:
+                if name not in self.model.hook_dict:
+                    raise unknown("hook", name, self.model.hook_dict)
+                stack.enter_context(self.model.hook_dict[name].register_forward_hook(listener(name)))
+            yield
+        if silent:
+            raise InputError(f"The model never reached the hook {min(silent)}, so it had no effect.")
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        with evaluating(self.model), torch.no_grad():
+            yield
+
+    def leaving(self, layer: int, resid_post: Float[Tensor, "batch pos d"]) -> Tensor:
+        """What a block hands on, given its `resid_post`. A post-norm block still norms it."""
+        return resid_post
+
+    def layout(self, kind: str) -> Layout:
+        if kind not in self.sites:
+            raise InputError(
+                f"This model has no site {kind!r}. Its sites are: {', '.join(self.sites)}."
+            )
+        return self.sites[kind]
+
+    def hook_name(self, site: Site) -> str:
+        """The site's hook, after checking that the model has the site."""
+        layout = self.layout(site.kind)
+        for what, index, count in (
+            ("Layer", site.layer, self.n_layers),
+            (str(layout.unit).capitalize(), site.unit, self.units.get(site.kind, 0)),
+        ):
+            if index is not None and not 0 <= index < count:
+                raise InputError(
+                    f"{what} {index} is out of range: {site.kind!r} has {what.lower()}s "
+                    f"0 to {count - 1} in this model."
+                )
+        return layout.name(site.layer)
+
+    def width(self, kind: str, length: int) -> int:
+        """About how many numbers a token has in one layer's site, or in its record ("past")."""
+        widths = {"neuron": self.units.get("neuron", 0), "past": 2 * self.d_model}
+        return widths.get(kind, self.units[kind] * length if kind == "pattern" else self.d_model)
+
+    def attention(
+        self, tokens: Int[Tensor, "batch pos"], layers: Sequence[int]
+    ) -> list[Float[Tensor, "batch head query key"]]:
+        """How much each position draws on each other, for each of `layers`."""
+        names = [self.hook_name(Site("pattern", layer)) for layer in layers]
+        return list(self.read(tokens, names, stop=max(layers) + 1)[0].values())
+
+    def read(
+        self, tokens: Int[Tensor, "batch pos"], names: Iterable[str], **part: Any
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The activations at these hooks, and what `run` returned."""
+        seen: dict[str, Any] = dict.fromkeys(names)
+
+        def reader(name: str) -> Hook:
+            return lambda activation: seen.__setitem__(name, activation.clone())
+
+        return seen, self.run(tokens, {name: reader(name) for name in seen}, **part)
+
+    def check_prompts(self, prompts: Sequence[str]) -> None:
+        if hasattr(self.model, "check_prompts"):
+            self.model.check_prompts(prompts)
+
+    def identity(self) -> dict[str, Any]:
+        """What a result needs to say which model it is about."""
+        weights = xxhash.xxh3_128()
+        for name, tensor in self.model.named_parameters():
+            weights.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
+            weights.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        return {
+            "name": self.model.cfg.model_name,
+            "weights": weights.hexdigest(),
+            "config": digest(self._identity),
+            "text_format": self.format.model_dump(),
+            "parameters": sum(tensor.numel() for tensor in self.model.parameters()),
+            "user_code": not self.plain,
+        }
+
+
+def repeat_rows(tensor: Float[Tensor, "batch *rest"], rows: int) -> Float[Tensor, "rows *rest"]:
+    """Stack copies of a recorded batch until it has `rows`."""
+    copies = rows // len(tensor)
+    return tensor if copies == 1 else tensor.repeat(copies, *[1] * (tensor.ndim - 1))
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow one of an object's methods for the length of the block."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Dropout off; each module's mode is put back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def runs_user_code(model: torch.nn.Module) -> bool:
+    """Whether any part is hooked, patched, or of a class with methods that we do not know."""
+
+    def foreign(thing: Any) -> bool:
+        return not str(getattr(thing, "__module__", "")).startswith(_KNOWN_CODE)
+
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    if any(foreign(cls) and any(map(isfunction, vars(cls).values())) for cls in classes):
+        return True
+    return any(
+        (isinstance(module, HookPoint) and module._forward_hooks)
+        or any(map(foreign, [module.forward, *module._forward_hooks.values()]))
+        or module._forward_pre_hooks
+        or any(callable(v) and hasattr(type(module), k) for k, v in vars(module).items())
+        for module in model.modules()
+    )

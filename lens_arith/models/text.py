@@ -1,0 +1,176 @@
+"""How an example becomes a model's text, and that text its tokens."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from lens_arith.errors import InputError, quoted
+from lens_arith.settings import Settings
+
+Offsets = list[tuple[int, int]]
+UNKNOWN = "<UNK>"
+
+
+class TextFormat(Settings):
+    bos: str | None = None
+    """The start token, for a tokenizer that adds none of its own."""
+    eos: str | None = None
+    """The end token, scored after each answer."""
+    spacing: str = ""
+    """Operators that get one space on each side."""
+    separator: str = "="
+    """What a prompt's closing `=` is written as."""
+    chat: bool = False
+    thinking: bool | None = None
+
+    def render(self, prompt: str) -> tuple[str, list[int]]:
+        """The model's spelling of `prompt`, and each character's index in it (-1 if added)."""
+        rules = [rf"(?<=[\w)]) *([{re.escape(self.spacing)}]) *"] if self.spacing else []
+        rules += [r" *(=) *\Z"] if self.separator != "=" else []
+        text, source, done = "", [], 0
+        for match in re.finditer("|".join(rules), prompt) if rules else ():
+            at = match.start(match.lastindex or 0)
+            sign = prompt[at]
+            spelled = self.separator if sign == "=" else f" {sign} "
+            text += prompt[done : match.start()] + spelled
+            source += [*range(done, match.start()), *(at if c == sign else -1 for c in spelled)]
+            done = match.end()
+        return text + prompt[done:], [*source, *range(done, len(prompt))]
+
+
+class Codec:
+    """A fast tokenizer and a `TextFormat`: all that is needed to read and write a model's text."""
+
+    def __init__(
+        self, tokenizer: Any, format: TextFormat, *, own_specials: bool = True, mask: int | None = None
+    ) -> None:
+        """`own_specials` adds the start and closing tokens that the tokenizer itself would."""
+        if not getattr(tokenizer, "is_fast", False):
+            raise InputError("Spans need character offsets, which only a fast tokenizer gives.")
+        if format.chat and not tokenizer.chat_template:
+            raise InputError("chat=True needs a chat template, and this tokenizer has none.")
+        if format.thinking is not None and not (
+            format.chat and "enable_thinking" in str(tokenizer.chat_template)
+        ):
+            raise InputError("thinking= needs chat=True and a template with a thinking switch.")
+        self.tokenizer, self.format = tokenizer, format
+        self.eos = None if format.eos is None else self.token_id(format.eos)
+        self.mask: int | None = tokenizer.mask_token_id if mask is None else mask
+        self.pad: int = next(t for t in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if t is not None)
+        self.opening: list[int] = []
+        self.closing: list[int] = []
+        if own_specials and not format.chat:
+            (marked,) = tokenizer("1").encodings
+            ids, special = marked.ids, [int(owner is None) for owner in marked.sequence_ids]
+            self.opening = ids[: special.index(0)]
+            self.closing = ids[len(ids) - special[::-1].index(0) :]
+        if format.bos is not None:
+            self.opening = [self.token_id(format.bos)]
+
+    def token_id(self, token: str) -> int:
+        found = self.tokenizer.backend_tokenizer.token_to_id(token)
+        if found is None:
+            raise InputError(f"The token {token!r} is not in the model's vocabulary.")
+        return found
+
+    @cached_property
+    def _unknown(self) -> int | None:
+        # GPT-2's byte-level vocabulary lacks nothing, and names its end token as the unknown one.
+        found = self.tokenizer.unk_token_id
+        return None if found == self.tokenizer.eos_token_id else found
+
+    @cached_property
+    def splits_alone(self) -> bool:
+        """Whether tokens come from a plain list, so that an answer is split without its prompt."""
+        return isinstance(self.tokenizer.backend_tokenizer.model, tokenizers.models.WordLevel)
+
+    def text(self, prompt: str) -> tuple[str, list[int]]:
+        """As `TextFormat.render`, inside the chat template if there is one."""
+        text, source = self.format.render(prompt)
+        if not self.format.chat:
+            return text, source
+        whole, frame = self._chat(text), self._chat("\0")
+        start = frame.index("\0")
+        kept = whole[start : len(whole) - len(frame) + start + 1]
+        if kept not in text:
+            raise InputError(f"The chat template rewrites {quoted(prompt)}, so spans are lost.")
+        source = source[text.index(kept) :][: len(kept)]  # Some templates trim white space.
+        return whole, [-1] * start + source + [-1] * (len(whole) - start - len(kept))
+
+    def _chat(self, text: str) -> str:
+        switch = {} if self.format.thinking is None else {"enable_thinking": self.format.thinking}
+        turn = [{"role": "user", "content": text}]
+        return self.tokenizer.apply_chat_template(
+            turn, tokenize=False, add_generation_prompt=True, **switch
+        )
+
+    def split(self, texts: Sequence[str]) -> list[tuple[list[int], Offsets]]:
+        """Each text's tokens and their character offsets, with no special token added."""
+        if not texts:
+            return []
+        encodings = self.tokenizer(list(texts), add_special_tokens=False, verbose=False).encodings
+        pieces = [(encoding.ids, encoding.offsets) for encoding in encodings]
+        for text, (ids, offsets) in zip(texts, pieces, strict=True):
+            if self._unknown in ids:
+                start, end = offsets[ids.index(self._unknown)]
+                what = "character" if end - start == 1 else "token"
+                raise InputError(
+                    f"{quoted(text)} has the unknown {what} {text[start:end]!r} at column "
+                    f"{start + 1}: it is not in the model's vocabulary."
+                )
+        return pieces
+
+    def opening_for(self, ids: list[int]) -> list[int]:
+        """The start tokens to put before `ids`: none if the text already has them."""
+        return [] if ids[: len(self.opening)] == self.opening else self.opening
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def continuation(self, before: list[int], ids: list[int]) -> str:
+        """The text that `ids` add. Decoded alone, some tokenizers drop its leading space."""
+        head, whole = self.decode(before), self.decode(before + ids)
+        return whole[len(head) :] if whole.startswith(head) else self.decode(ids)
+
+
+def list_tokenizer(vocab: Sequence[str], format: TextFormat) -> Any:
+    """A tokenizer whose ids are positions in `vocab`.
+
+    If some token is a number of several digits, a run of digits is one token and spaces only
+    separate. Otherwise text is cut into the longest tokens that fit.
+    """
+    if not vocab or not all(isinstance(token, str) and token for token in vocab):
+        raise InputError("vocab must be a list of strings, none of them empty.")
+    token, count = Counter(vocab).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"vocab lists {token!r} {count} times.")
+    ids = {token: i for i, token in enumerate(vocab)}
+    ids.setdefault(UNKNOWN, len(ids))
+    numbers = {token for token in vocab if re.fullmatch(r"-?[0-9]+", token)}
+    words = sorted((t for t in ids if len(t) > 1 and t not in numbers), key=len, reverse=True)
+    whole_numbers = any(len(token) > 1 for token in numbers)
+    patterns = [re.escape(word) for word in words]
+    if whole_numbers:
+        signed = any(token.startswith("-") for token in numbers)
+        patterns.append(r"(?:(?<![0-9)])-)?[0-9]+" if signed else "[0-9]+")
+    spaces_separate = " " not in ids and (whole_numbers or any(w[0] != "<" for w in words))
+    patterns.append(r"\S" if spaces_separate else r"[\s\S]")
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token=UNKNOWN))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(
+        tokenizers.Regex("|".join(patterns)), behavior="removed", invert=True
+    )
+    backend.decoder = tokenizers.decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        unk_token=UNKNOWN,
+        bos_token=format.bos if format.bos in ids else None,
+        eos_token=format.eos if format.eos in ids else None,
+        pad_token="<PAD>" if "<PAD>" in ids else None,
+        mask_token="<MASK>" if "<MASK>" in ids else None,
+        name_or_path="lens-arith",
+    )

@@ -1,0 +1,50 @@
+"""What the models that we train share: a spec, and weights under our own names."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lens_arith.errors import InputError, quoted, warn
+from lens_arith.models.spec import ModelSpec
+from lens_arith.tasks.presets import task_for
+
+
+class Trained:
+    spec: ModelSpec
+
+    def weights(self) -> dict[str, Tensor]:
+        """The live parameters, under the names that checkpoints use."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def load_weights(self, stored: Mapping[str, Tensor], source: object) -> None:
+        own = self.weights()
+        if own.keys() != stored.keys():
+            raise InputError(
+                f"{source} does not fit its own config: missing tensors "
+                f"{sorted(own.keys() - stored.keys())}, extra {sorted(stored.keys() - own.keys())}."
+            )
+        for name, tensor in stored.items():
+            if tensor.shape != own[name].shape:
+                raise InputError(
+                    f"{source} does not fit its own config: {name} has shape "
+                    f"{list(tensor.shape)}, not {list(own[name].shape)}."
+                )
+            if not tensor.isfinite().all():
+                raise InputError(f"{source} is broken: {name} holds NaN or infinity.")
+            own[name].copy_(tensor)
+
+    def check_prompts(self, prompts: Sequence[str]) -> None:
+        if self.spec.task is None:
+            return
+        task = task_for(**self.spec.task)
+        causes = {p: task.outside(p.partition("=")[0]) if "=" in p else None for p in prompts}
+        outside = [(prompt, cause) for prompt, cause in causes.items() if cause]
+        if outside:
+            prompt, cause = outside[0]
+            others = f" (and {len(outside) - 1} more)" if len(outside) > 1 else ""
+            warn(
+                f"{quoted(prompt)}{others} is outside the task that "
+                f"{self.spec.architecture.name} was trained on: {cause}."
+            )

@@ -1,0 +1,1 @@
+"""Users' files: one way in for each kind."""

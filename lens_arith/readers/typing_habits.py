@@ -1,0 +1,57 @@
+"""Arithmetic and numbers, as people and spreadsheets write them."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from lens_arith.errors import InputError, quoted
+from lens_arith.tasks.expressions import MAX_DIGITS
+
+_SIGNS = str.maketrans(
+    dict.fromkeys("\u00d7\u00b7\u22c5\u2217\u2219\u2715", "*")
+    | dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014", "-")
+    | dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff", "")
+    | {"\u00f7": "/"}
+    | {chr(0xFEE0 + code): chr(code) for code in range(0x28, 0x3E)}  # Full-width forms.
+)
+_MONTH = "(?:jan|feb|m[aä]r|mrz|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*"
+_DATE = re.compile(
+    rf"(\d{{1,2}}[-./ ]+{_MONTH}([-./ ]+\d{{2,4}})?|{_MONTH}[-./ ]+\d{{1,4}}(, \d{{4}})?"
+    r"|(19|20)\d\d[-/.][01]?\d[-/.][0-3]?\d|[0-3]?\d[-/.][0-3]?\d[-/.](19|20)\d\d)([ T]\d+:[\d:]+)?",
+    re.IGNORECASE,
+)
+
+
+def tidy(text: str) -> str:
+    """ASCII signs, and no spaces but between two digits, where one may mean something."""
+    text = " ".join(text.translate(_SIGNS).split())
+    text = re.sub(r"(?<!\d) | (?!\d)", "", text)
+    return re.sub(r"(?<=[\d)])[xX](?=[\d(]|-[\d(])", "*", text)
+
+
+def is_arithmetic(tidied: str) -> bool:
+    return bool(re.fullmatch(r"[0-9+\-*/()]+=?", tidied) and re.search(r"[\d)][-+*/]|[()]", tidied))
+
+
+def is_date(text: str) -> bool:
+    return bool(_DATE.fullmatch(text.strip()))
+
+
+def readings(cell: Any) -> list[Decimal]:
+    """Each number that a cell could mean: `1,234` has two, `-7,0` one and `seven` none."""
+    if isinstance(cell, bool) or not isinstance(cell, int | float | Decimal | str):
+        return []
+    text = tidy(str(cell))
+    if sum(map(str.isdigit, text)) > MAX_DIGITS:
+        raise InputError(f"{quoted(text)} has over {MAX_DIGITS} digits.")
+    text = re.sub(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", text)  # Accountants' negatives.
+    found = []
+    for point, groups in (".", ", '\u2019"), (",", ". '\u2019"):
+        whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{groups}][0-9]{{2,3}})*[{groups}][0-9]{{3}}"
+        if re.fullmatch(rf"[-+]?(?:{whole})(?:[{point}][0-9]*)?(?:[eE][-+]?[0-9]{{1,3}})?", text):
+            found.append(Decimal(re.sub(f"[{groups}]", "", text).replace(",", ".")))
+    return list(dict.fromkeys(found[:1] if not isinstance(cell, str) else found))
+
+
+def plain(number: Decimal) -> str:
+    return str(int(number)) if number == number.to_integral_value() else f"{number:f}".rstrip("0")

@@ -1,0 +1,84 @@
+"""What every stored format shares: atomic writes, content hashes and a version check."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from lens_arith.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only once the block has finished."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False, default=_plain) + "\n")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def digest(value: Any) -> str:
+    """A stable hash of bytes, or of anything that JSON can hold."""
+    if not isinstance(value, bytes):
+        value = json.dumps(value, sort_keys=True, default=_plain).encode()
+    return xxhash.xxh3_128_hexdigest(value)
+
+
+def stamp(kind: str, version: int) -> dict[str, Any]:
+    return {"format": f"lens-arith {kind}", "version": version}
+
+
+def check_stamp(stored: Any, kind: str, version: int, source: object) -> None:
+    if not isinstance(stored, Mapping) or stored.get("format") != f"lens-arith {kind}":
+        raise InputError(f"{source} is not a lens-arith {kind}.")
+    if not isinstance(stored.get("version"), int) or stored["version"] > version:
+        raise InputError(
+            f"{source} has {kind} format version {stored.get('version')}, and this lens-arith "
+            f"reads up to version {version}. Upgrade lens-arith to open it."
+        )
+
+
+def read_stamped(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Read a JSON file that was written with `stamp`."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as a lens-arith {kind}: {error}") from None
+    check_stamp(stored, kind, version, path)
+    return stored
+
+
+def asset(*parts: str) -> Path:
+    """A shipped file: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parent
+    root = package / "assets" if (package / "assets").is_dir() else package.parent / "assets"
+    return root.joinpath(*parts)

@@ -1,0 +1,6 @@
+"""Generated examples."""
+
+from lens_arith.tasks.pairs import arithmetic_pairs
+from lens_arith.tasks.sets import arithmetic, arithmetic_splits, flat_and_parenthesised
+
+__all__ = ["arithmetic", "arithmetic_pairs", "arithmetic_splits", "flat_and_parenthesised"]

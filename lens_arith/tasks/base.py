@@ -1,0 +1,86 @@
+"""What a generated task provides, and how its problems are split and drawn."""
+
+import random
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import xxhash
+
+from lens_arith.errors import InputError, check_choice
+from lens_arith.examples import Example
+from lens_arith.settings import Settings
+from lens_arith.tasks.expressions import without_parentheses
+
+SPLITS = {"train": 0.85, "val": 0.05, "test": 0.10}
+_PATIENCE = 10_000
+
+
+def split_of(text: str) -> str:
+    """The split that a problem belongs to, whatever the seed.
+
+    Parentheses are left out of the hash, so no rebracketing of a test problem is trained on.
+    """
+    bucket = xxhash.xxh3_64_intdigest(without_parentheses(text).removesuffix("=").encode()) % 100
+    return "test" if bucket < 10 else "val" if bucket < 15 else "train"
+
+
+class Task(Settings):
+    """A family of problems. A problem is the text of a prompt before its `=`."""
+
+    @abstractmethod
+    def draw(self, rng: random.Random) -> tuple[str, str]:
+        """A random problem and its answer."""
+
+    @abstractmethod
+    def example(self, problem: str) -> Example:
+        """The problem with its answer, spans and labels."""
+
+    @abstractmethod
+    def size(self) -> int:
+        """An upper bound on the number of distinct problems."""
+
+    @abstractmethod
+    def outside(self, problem: str) -> str | None:
+        """Why `draw` never gives a problem like this one, or None."""
+
+    def characters(self) -> str:
+        return "0123456789+-*()="
+
+    def stream(self, split: str, rng: random.Random) -> Iterator[tuple[str, str]]:
+        """Problems of one split, without end and with repeats."""
+        check_choice("split", split, SPLITS)
+        misses = 0
+        while misses < _PATIENCE:
+            problem, answer = self.draw(rng)
+            misses += 1
+            if split_of(problem) == split:
+                misses = 0
+                yield problem, answer
+        raise InputError(f"The task is so small that its {split} split is empty.")
+
+    def check_size(self, n: int, split: str) -> None:
+        check_choice("split", split, SPLITS)
+        if n < 0:
+            raise InputError(f"The number of examples cannot be negative, got {n}.")
+        if n > min(self.size(), self.size() * round(SPLITS[split] * 110) // 100 + 200):
+            raise InputError(
+                f"{n:,} distinct {split} expressions do not exist: the task has at most "
+                f"{self.size():,}, of which that split takes {SPLITS[split]:.0%}."
+            )
+
+    def sample(self, n: int, split: str, seed: int) -> list[Example]:
+        """`n` distinct examples. A longer sample starts with the shorter one."""
+        self.check_size(n, split)
+        problems = self.stream(split, random.Random(f"{seed}/{split}"))
+        found: dict[str, None] = {}
+        repeats = 0
+        while len(found) < n:
+            problem = next(problems)[0]
+            repeats = repeats + 1 if problem in found else 0
+            found[problem] = None
+            if repeats > _PATIENCE * SPLITS[split] + len(found):
+                raise InputError(
+                    f"{n:,} distinct {split} expressions were asked for, but the task ran out "
+                    f"after {len(found):,}. Ask for fewer, or widen the task."
+                )
+        return [self.example(problem) for problem in found]

@@ -1,0 +1,51 @@
+"""Addition and multiplication of two n-digit numbers, with their carries as labels."""
+
+import random
+from dataclasses import replace
+from typing import Literal
+
+import pydantic
+
+from lens_arith.examples import Example
+from lens_arith.tasks.base import Task
+from lens_arith.tasks.expressions import parse, to_example
+
+
+class Columns(Task):
+    operator: Literal["+", "*"] = "+"
+    digits: int = pydantic.Field(2, ge=1, le=1000)
+
+    @property
+    def _range(self) -> tuple[int, int]:
+        return (10 ** (self.digits - 1) if self.digits > 1 else 0), 10**self.digits - 1
+
+    def draw(self, rng: random.Random) -> tuple[str, str]:
+        problem = f"{rng.randint(*self._range)}{self.operator}{rng.randint(*self._range)}"
+        return problem, str(parse(problem).value)
+
+    def example(self, problem: str) -> Example:
+        """`carry_k` is what column k (0 is the units) passes on; `digit_k` is the answer's."""
+        example = to_example(parse(problem))
+        a, b = ([int(d) for d in reversed(number)] for number in problem.split(self.operator))
+        if self.operator == "+":
+            columns = [x + y for x, y in zip(a, b, strict=True)]
+        else:
+            columns = [0] * (2 * self.digits - 1)
+            for i, x in enumerate(a):
+                for j, y in enumerate(b):
+                    columns[i + j] += x * y
+        labels, carry, carries = dict(example.labels), 0, 0
+        for k, column in enumerate(columns):
+            carry, labels[f"digit_{k}"] = divmod(column + carry, 10)
+            labels[f"carry_{k}"] = carry
+            carries += carry > 0
+        return replace(example, labels={**labels, "n_carries": carries})
+
+    def size(self) -> int:
+        return (self._range[1] - self._range[0] + 1) ** 2
+
+    def outside(self, problem: str) -> str | None:
+        numbers = problem.split(self.operator)
+        if len(numbers) == 2 and all(n.isdigit() and len(n) == self.digits for n in numbers):
+            return None
+        return f"training had only two {self.digits}-digit numbers joined by {self.operator}"

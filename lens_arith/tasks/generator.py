@@ -1,0 +1,158 @@
+"""Random expressions with parentheses."""
+
+import random
+from functools import cached_property, lru_cache
+from typing import Self
+
+import pydantic
+
+from lens_arith.errors import InputError
+from lens_arith.examples import Example
+from lens_arith.tasks.base import Task
+from lens_arith.tasks.expressions import MAX_DEPTH, parse, to_example
+
+_TRIES = 20_000
+
+
+class Expressions(Task):
+    """Ranges include both ends; one number stands for a range of one."""
+
+    operands: tuple[int, int] = (1, 9)
+    n_operands: tuple[int, int] = (2, 5)
+    operators: str = "+-*"
+    depth: tuple[int, int] = (0, 2)
+    answers: tuple[int, int] | None = None
+    redundant: float = pydantic.Field(0.3, ge=0, le=1)
+    """Share of the parenthesised expressions that hold a pair with no effect."""
+    longer: float = 0.0
+    """The k-th operand count is drawn with weight k ** longer."""
+    deeper: float = 0.0
+    """The k-th depth is drawn with weight k ** deeper."""
+
+    @pydantic.field_validator("operands", "n_operands", "depth", "answers", mode="before")
+    @classmethod
+    def _widen(cls, value: object) -> object:
+        return (value, value) if isinstance(value, int) else value
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, least in ("operands", 0), ("n_operands", 2), ("depth", 0), ("answers", None):
+            low, high = getattr(self, name) or (0, 0)
+            if low > high:
+                raise InputError(f"{name} runs backwards, from {low} to {high}")
+            if least is not None and low < least:
+                raise InputError(f"{name} must be at least {least}, got {low}")
+        if self.depth[1] > MAX_DEPTH or self.n_operands[1] > 1000:
+            raise InputError(f"the limits are depth {MAX_DEPTH} and 1000 operands")
+        if not self.operators or set(self.operators) - set("+-*"):
+            raise InputError(f"operators must be among + - *, got {self.operators!r}")
+        if not self._shapes[0]:
+            raise InputError(
+                "no such expression exists: without redundant parentheses, depth d needs "
+                "d + 2 operands, and operators that make the parentheses count"
+            )
+        return self
+
+    @cached_property
+    def _shapes(self) -> tuple[list[tuple[int, int, bool]], list[float]]:
+        """Each possible (operand count, depth, has a redundant pair), with cumulative weights."""
+        can_bind = set(self.operators) not in ({"+"}, {"*"})
+        counts = range(self.n_operands[0], self.n_operands[1] + 1)
+        shapes, weights, total = [], [], 0.0
+        for j, depth in enumerate(range(self.depth[0], self.depth[1] + 1), 1):
+            shares = {False: 1 - self.redundant, True: self.redundant} if depth else {False: 1.0}
+            for redundant, share in shares.items():
+                fitting = {
+                    n: k**self.longer
+                    for k, n in enumerate(counts, 1)
+                    if share and (redundant or not depth or (can_bind and n >= depth + 2))
+                }
+                scale = j**self.deeper * share / (sum(fitting.values()) or 1)
+                for n, weight in fitting.items():
+                    total += scale * weight
+                    shapes.append((n, depth, redundant))
+                    weights.append(total)
+        return shapes, weights
+
+    def draw(self, rng: random.Random) -> tuple[str, str]:
+        shapes, weights = self._shapes
+        low, high = self.operands
+        for attempt in range(_TRIES):
+            # The shape is kept through rejections, so that they do not skew the mix.
+            if attempt % 1000 == 0:
+                n, depth, redundant = rng.choices(shapes, cum_weights=weights)[0]
+            operators = rng.choices(self.operators, k=n - 1)
+            template = bracketed(["{}"] * n, operators, draw_brackets(n, depth, redundant, rng))
+            if _shape_of(template) != (depth, redundant):
+                continue
+            text = template.format(*(rng.randint(low, high) for _ in range(n)))
+            value = parse(text).value
+            if self.answers is None or self.answers[0] <= value <= self.answers[1]:
+                return text, str(value)
+        raise InputError(f"No expression fits these settings in {_TRIES:,} tries: {self}.")
+
+    def example(self, problem: str) -> Example:
+        return to_example(parse(problem))
+
+    def size(self) -> int:
+        values, operators = self.operands[1] - self.operands[0] + 1, len(set(self.operators))
+        total = 0
+        for n, depth in {(n, depth) for n, depth, _ in self._shapes[0]}:
+            pairs = n * (n - 1) // 2
+            bracketings = pairs**depth * (1 + pairs * (n > 3)) if depth else 1
+            total += values**n * operators ** (n - 1) * bracketings
+            if total > 10**18:
+                break
+        return total
+
+    def outside(self, problem: str) -> str | None:
+        try:
+            expression = parse(problem)
+        except InputError as error:
+            return str(error).rstrip(".")
+        found = [("an operand of", int(problem[a:b]), self.operands) for a, b in expression.operands]
+        found.append(("an operand count of", len(expression.operands), self.n_operands))
+        found.append(("depth", expression.depth, self.depth))
+        if self.answers:
+            found.append(("the answer", int(expression.value), self.answers))
+        for what, value, (low, high) in found:
+            if not low <= value <= high:
+                return f"it has {what} {value}, and training had {low} to {high}"
+        used = [problem[at] for at in expression.operators]
+        if set(used) - set(self.operators) or sum(map(problem.count, "+-*/")) > len(used):
+            return f"training had only {' '.join(self.operators)}, each between two operands"
+        if any(problem[b.open + 1 : b.close].isdigit() for b in expression.brackets):
+            return "training had no parentheses around a lone operand"
+        return None
+
+
+def draw_brackets(n: int, depth: int, redundant: bool, rng: random.Random) -> list[tuple[int, int]]:
+    """Pairs as (first operand, last operand): a nest of `depth`, and at times one beside it."""
+    pairs: list[tuple[int, int]] = []
+    first, size = 0, n
+    for level in range(depth):
+        # Only a redundant pair can enclose all that its parent does.
+        inner = rng.randint(2, size) if redundant else rng.randint(1 + depth - level, size - 1)
+        first, size = first + rng.randint(0, size - inner), inner
+        pairs.append((first, first + size - 1))
+    if pairs and n > 3:
+        a, b = sorted(rng.sample(range(n), 2))
+        if all(b < lo or hi < a or (lo <= a and b <= hi) for lo, hi in pairs[:-1]) and (
+            b < pairs[-1][0] or pairs[-1][1] < a
+        ):
+            pairs.append((a, b))
+    return pairs
+
+
+def bracketed(operands: list[str], operators: list[str], pairs: list[tuple[int, int]]) -> str:
+    parts = list(operands)
+    for first, last in pairs:
+        parts[first] = "(" + parts[first]
+        parts[last] += ")"
+    return "".join(part + op for part, op in zip(parts, [*operators, ""], strict=True))
+
+
+@lru_cache(maxsize=1 << 15)
+def _shape_of(template: str) -> tuple[int, bool]:
+    expression = parse(template.replace("{}", "1"))
+    return expression.depth, expression.redundant

@@ -1,0 +1,105 @@
+"""Clean and corrupted prompts of equal length and different answers."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import combinations, islice
+from typing import Any
+
+from lens_arith.errors import InputError, check_choice
+from lens_arith.examples import Example
+from lens_arith.tasks.base import split_of
+from lens_arith.tasks.expressions import Expression, parse
+from lens_arith.tasks.generator import bracketed
+from lens_arith.tasks.presets import task_for
+
+Change = Callable[[Expression, random.Random], Iterator[str]]
+_PATIENCE = 3000
+
+
+def _other_operand(expression: Expression, rng: random.Random) -> Iterator[str]:
+    text = expression.text
+    for _ in range(60):
+        start, end = rng.choice(expression.operands)
+        number = rng.randrange(10 ** (end - start - 1), 10 ** (end - start))
+        yield f"{text[:start]}{number}{text[end:]}"
+
+
+def _other_operator(expression: Expression, rng: random.Random) -> Iterator[str]:
+    text = expression.text
+    options = [text[:at] + sign + text[at + 1 :] for at in expression.operators for sign in "+-*"]
+    yield from rng.sample(options, len(options))
+
+
+def _moved_parentheses(expression: Expression, rng: random.Random) -> Iterator[str]:
+    text, starts = expression.text, [start for start, _ in expression.operands]
+    operands = [text[start:end] for start, end in expression.operands]
+    operators = [text[at] for at in expression.operators]
+    inside = ([i for i, at in enumerate(starts) if b.open < at < b.close] for b in expression.brackets)
+    pairs = [(members[0], members[-1]) for members in inside]
+    moves = [(i, new) for i in range(len(pairs)) for new in combinations(range(len(starts)), 2)]
+    for i, new in rng.sample(moves, min(len(moves), 200)):
+        yield bracketed(operands, operators, [*pairs[:i], new, *pairs[i + 1 :]])
+
+
+CHANGES: dict[str, Change] = {
+    "operand": _other_operand,
+    "operator": _other_operator,
+    "parentheses": _moved_parentheses,
+}
+
+
+def variants(problem: str, change: str, rng: random.Random) -> Iterator[str]:
+    """Expressions of the same length and another value, one change away from `problem`."""
+    check_choice("change", change, CHANGES)
+    expression = parse(problem)
+    for text in CHANGES[change](expression, rng):
+        try:
+            differs = parse(text).value != expression.value
+        except InputError:  # The change made it divide by zero.
+            continue
+        if differs and len(text) == len(problem):
+            yield text
+
+
+def with_changed_span(clean: Example, corrupted: Example) -> tuple[Example, Example]:
+    """Both, with the span "changed" from their first differing character to their last."""
+    differing = [i for i, (a, b) in enumerate(zip(clean.prompt, corrupted.prompt, strict=True)) if a != b]
+    span = {"changed": (differing[0], differing[-1] + 1)}
+    return (
+        replace(clean, spans={**clean.spans, **span}),
+        replace(corrupted, spans={**corrupted.spans, **span}),
+    )
+
+
+def arithmetic_pairs(
+    n: int,
+    *,
+    change: str = "operand",
+    preset: str = "pilot",
+    split: str = "test",
+    seed: int = 0,
+    **options: Any,
+) -> tuple[list[Example], list[Example]]:
+    """`n` pairs that differ in an "operand", an "operator" or where the "parentheses" stand.
+
+    Both members of a pair are in the task and in the split.
+    """
+    check_choice("change", change, CHANGES)
+    task, rng = task_for(preset, **options), random.Random(f"{seed}/{split}/{change}")
+    task.check_size(n, split)
+    problems = task.stream(split, rng)
+    pairs: dict[str, tuple[Example, Example]] = {}
+    while len(pairs) < n:
+        for problem, _ in islice(problems, _PATIENCE):
+            others = () if problem in pairs else variants(problem, change, rng)
+            other = next((v for v in others if split_of(v) == split and not task.outside(v)), None)
+            if other:
+                pairs[problem] = with_changed_span(task.example(problem), task.example(other))
+                break
+        else:
+            raise InputError(
+                f"Only {len(pairs)} of {n} pairs with a changed {change} could be made from "
+                f"the {split} split of this task."
+            )
+    return [clean for clean, _ in pairs.values()], [other for _, other in pairs.values()]

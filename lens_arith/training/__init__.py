@@ -1,0 +1,1 @@
+"""Training: configs, data streams, optimisers and the resumable loop."""

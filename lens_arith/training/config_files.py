@@ -1,0 +1,59 @@
+"""Read a training config: ours, or one in the step-free study's format."""
+
+from pathlib import Path
+from typing import Any
+
+from lens_arith.errors import InputError, unknown, warn
+from lens_arith.models.step_free import DEFAULTS
+from lens_arith.readers.yaml_files import read_yaml
+from lens_arith.storage import asset
+from lens_arith.training.config import Config
+
+_PATHS = ("train_path", "val_path", "test_path")
+
+
+def read_config(source: str) -> Config:
+    """`source` is a file, or the name of a shipped config such as "pilot"."""
+    path, shipped = Path(source), {p.stem: p for p in sorted(asset("configs").glob("*.yaml"))}
+    if not path.is_file():
+        if source not in shipped:
+            raise InputError(f"There is no file {source}. {unknown('shipped config', source, shipped)}")
+        path = shipped[source]
+    values = read_yaml(path)
+    sections = {name: values.get(name) for name in ("model", "data", "training")}
+    if all(isinstance(section, dict) for section in sections.values()):
+        if {"vocab_size", "use_steps", "step_masking_mode", "logging"} & {*values, *values["model"], *values["data"]}:
+            _from_step_free(values, path)
+        for key in _PATHS:
+            if isinstance(name := values["data"].get(key), str):
+                values["data"][key] = _find(name.replace("\\", "/"), path)
+    return Config.parse(values, path)
+
+
+def _find(name: str, config: Path) -> str:
+    """Data paths are relative to the working folder or, if nothing is there, to the config."""
+    places = [Path(name), config.parent / name, config.parent.parent / name]
+    return str(next((place for place in places if place.exists()), places[0]))
+
+
+def _from_step_free(values: dict[str, Any], path: Path) -> None:
+    """Rewrite in place so that it trains as that study's code does."""
+    model, data, training = values["model"], values["data"], values["training"]
+    if data.pop("use_steps", False) or data.pop("step_masking_mode", None) not in (None, "none"):
+        raise InputError(
+            f"{path}: data.use_steps and data.step_masking_mode are not supported. "
+            "lens-arith trains on the final answer, with no steps."
+        )
+    values["model"] = model = DEFAULTS | model
+    ignored = []
+    if model.pop("vocab_size", None) is not None:
+        ignored.append("model.vocab_size (the vocabulary follows from the data)")
+    if data.pop("max_seq_len", model["max_seq_len"]) != model["max_seq_len"]:
+        ignored.append("data.max_seq_len (an example that does not fit the model is an error)")
+    if logging := values.pop("logging", None):
+        keys = [f"logging.{key}" for key in logging] if isinstance(logging, dict) else ["logging"]
+        ignored.append(f"{', '.join(keys)} (the learning curve goes to report.html)")
+    if ignored:
+        warn(f"{path}: not used: {'; '.join(ignored)}.")
+    data.setdefault("separator", " = ")
+    training.setdefault("loss", "all")

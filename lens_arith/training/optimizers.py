@@ -1,0 +1,75 @@
+"""AdamW, and Muon for the matrices inside the blocks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import einops
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lens_arith.training.config import Optimizer
+
+
+def orthogonalise(update: Float[Tensor, "matrix rows cols"]) -> Float[Tensor, "matrix rows cols"]:
+    """Push all singular values towards 1 by five Newton-Schulz steps (Jordan et al. 2024)."""
+    tall = update.shape[1] > update.shape[2]
+    x = update.mT if tall else update
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """Muon in fp32. PyTorch's refuses per-head weights, and its bf16 crawls on many CPUs."""
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(weights, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.95})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        alike = defaultdict(list)
+        for weight in group["params"]:
+            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+            velocity.mul_(group["momentum"]).add_(weight.grad)
+            alike[weight.shape].append((weight, weight.grad.add(velocity, alpha=group["momentum"])))
+        for shape, members in alike.items():
+            updates = torch.stack([update for _, update in members])
+            if len(shape) == 2:
+                updates = orthogonalise(updates)
+            else:
+                # The heads of a layer form one matrix, joined along their narrow side.
+                flat = "w a (head b)" if shape[1] >= shape[2] else "w (head a) b"
+                joined = orthogonalise(einops.rearrange(updates, f"w head a b -> {flat}"))
+                updates = einops.rearrange(joined, f"{flat} -> w head a b", head=shape[0])
+            # This scale gives the update AdamW's size, so that one rate serves both.
+            rate = group["lr"] * 0.2 * max(shape) ** 0.5
+            for (weight, _), update in zip(members, updates, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+
+
+def build_optimizers(weights: Mapping[str, Tensor], settings: Optimizer) -> list[Any]:
+    """Only the matrices inside blocks decay, and only they go to Muon."""
+    inner = {
+        name: weight
+        for name, weight in weights.items()
+        if name.startswith("blocks.") and weight.ndim > 1 and not name.endswith(("conv", "decay"))
+    }
+    rest = [weight for name, weight in weights.items() if name not in inner]
+    groups: list[dict[str, Any]] = [{"params": rest, "weight_decay": 0.0}]
+    optimizers: list[Any] = []
+    if settings.name == "muon":
+        optimizers.append(Muon(inner.values(), settings.lr, settings.weight_decay))
+    else:
+        groups.append({"params": list(inner.values()), "weight_decay": settings.weight_decay})
+    return [*optimizers, torch.optim.AdamW(groups, settings.lr, settings.betas, fused=True)]
+
+
+def learning_rate(step: int, steps: int, settings: Optimizer) -> float:
+    warm = (step + 1) / settings.warmup_steps if settings.warmup_steps else 1.0
+    cool = (steps - step) / (settings.decay_share * steps) if settings.decay_share else 1.0
+    return settings.lr * min(1.0, warm, cool)
