@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lens_arith.readers.examples import read_examples
     from lens_arith.results import Result, load_result
     from lens_arith.sites import Site
+    from lens_arith.sweeps.run import run_sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "patch",
     "probe",
     "read_examples",
+    "run_sweep",
     "tasks",
     "unwrap",
     "wrap",
@@ -61,6 +63,7 @@ _HOMES = {
     "patch": "analysis.patching",
     "probe": "analysis.probing",
     "read_examples": "readers.examples",
+    "run_sweep": "sweeps.run",
     "unwrap": "models.loading",
     "wrap": "models.loading",
 }

@@ -39,6 +39,10 @@ def _around(value: float, deviations: Sample, level: float) -> Estimate:
     return Estimate(value, value - half, value + half)
 
 
+def student(values: Sample, level: float = LEVEL) -> Estimate:
+    return _around(float(values.mean()), values, level)
+
+
 def wilson(share: float, n: float, level: float = LEVEL) -> Estimate:
     z = NormalDist().inv_cdf((1 + level) / 2)
     centre = (share + z * z / (2 * n)) / (1 + z * z / n)
@@ -51,7 +55,7 @@ def mean(values: Sample, level: float = LEVEL) -> Estimate:
     """Wilson's interval for right-or-wrong values, else Student's."""
     if _is_binary(values):
         return wilson(float(values.mean()), len(values), level)
-    return _around(float(values.mean()), values, level)
+    return student(values, level)
 
 
 def paired(after: Sample, before: Sample, level: float = LEVEL) -> Estimate:

@@ -53,20 +53,21 @@ class Result:
 
     def save(self, path: PathLike) -> None:
         """Write one JSON file."""
-        write_text(Path(path), self._json())
+        write_text(Path(path), to_json(self))
 
-    def _json(self) -> str:
-        stored = stamp("result", VERSION) | {
-            "provenance": self.provenance,
-            "table": _columns(self.table),
-            "per_example": _columns(self.per_example),
-            "probes": [],
-        }
-        if self.probes:
-            from lens_arith.linear import arrays_of
 
-            stored["probes"] = [[key, arrays_of(probe)] for key, probe in self.probes.items()]
-        return json.dumps(stored, default=lambda value: value.tolist())
+def to_json(result: Result) -> str:
+    stored = stamp("result", VERSION) | {
+        "provenance": result.provenance,
+        "table": _columns(result.table),
+        "per_example": _columns(result.per_example),
+        "probes": [],
+    }
+    if result.probes:
+        from lens_arith.linear import arrays_of
+
+        stored["probes"] = [[key, arrays_of(probe)] for key, probe in result.probes.items()]
+    return json.dumps(stored, default=lambda value: value.tolist())
 
 
 def _columns(frame: pd.DataFrame) -> list[list[Any]]:

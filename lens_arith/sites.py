@@ -1,6 +1,6 @@
 """Where in a model: the only place that spells hook names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 
@@ -48,6 +48,12 @@ RECURRENT_SITES = {
     "resid_post": ATTENTION_SITES["resid_post"],
 }
 KINDS = tuple({**ATTENTION_SITES, **RECURRENT_SITES})
+
+
+def layout_in(sites: Mapping[str, Layout], kind: str, model: str) -> Layout:
+    if kind not in sites:
+        raise InputError(f"{model} has no site {kind!r}. Its sites are: {', '.join(sites)}.")
+    return sites[kind]
 
 
 def as_positions(positions: Positions) -> tuple[Position, ...] | None:

@@ -44,10 +44,10 @@ class Problem:
         return np.full(self.test.shape, classes[counts.argmax()])
 
     def summarise(
-        self, predictions: Mapping[str, Targets], members: np.ndarray
+        self, predictions: Mapping[str, Targets], members: np.ndarray | None = None
     ) -> tuple[dict[str, float], dict[str, np.ndarray]]:
-        """A table row and per-example columns, for the test examples `members`."""
-        chosen = np.isin(self.owners, members)
+        """A table row and per-example columns, for the test examples `members` or for all."""
+        chosen = np.isin(self.owners, self.owners if members is None else members)
         examples, owners = np.unique(self.owners[chosen], return_inverse=True)
         truth, counts = self.test[chosen], np.bincount(owners)
         row: dict[str, float] = {}

@@ -10,7 +10,7 @@ from torch import Tensor
 from lens_arith.engine.batches import Batch, Row
 from lens_arith.engine.budget import Budget
 from lens_arith.errors import InputError
-from lens_arith.models.runner import Runner
+from lens_arith.models.runner import Past, Record, Runner
 from lens_arith.sites import Positions, Site, as_positions
 
 Picked = Float[Tensor, "pos layer ..."]
@@ -55,13 +55,21 @@ def stream(
         counts = [len(picks[index]) for index in batch.indices]
         owners = torch.arange(len(batch)).repeat_interleave(torch.tensor(counts))
         places = torch.tensor([at for index in batch.indices for at in picks[index]])
-        seen = {}
+        # Text that the whole batch starts with, such as a template, is run once.
+        same = (batch.tokens == batch.tokens[0]).all(0).cumprod(0).sum()
+        shares = runner.skips_positions and len(batch) > 1 and kind != "pattern"
+        offset = int(min(same, places.min())) if shares else 0
+        offset = offset if offset > 1 else 0
+        seen, record, stop = {}, Record(), max(layers) + 1
 
         def picker(name: str) -> Callable[[Tensor], None]:
-            return lambda x: seen.__setitem__(name, x.movedim(axis, 1)[owners, places])
+            return lambda x: seen.__setitem__(name, x.movedim(axis, 1)[owners, places - offset])
 
         with runner.inference():
-            runner.run(batch.tokens, {name: picker(name) for name in names}, stop=max(layers) + 1)
+            if offset:
+                runner.run(batch.tokens[:1, :offset], stop=stop, record=record)
+            hooks, past = {name: picker(name) for name in names}, Past(record, offset)
+            runner.run(batch.tokens[:, offset:], hooks, past=past if offset else None, stop=stop)
         return torch.stack([seen[name] for name in names], 1).float().cpu().split(counts)
 
     for batch, parts in Budget(runner, rows, [kind], batch_size).map(read):

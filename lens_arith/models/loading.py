@@ -11,7 +11,7 @@ import transformers
 from transformer_lens import HookedTransformer
 
 from lens_arith.errors import InputError, unknown
-from lens_arith.models.adapters.adapter import Adapter
+from lens_arith.models.adapters.adapter import Adapter, sites_of
 from lens_arith.models.adapters.families import Family, family_of
 from lens_arith.models.adapters.hub import HubModel
 from lens_arith.models.adapters.runner import AdapterRunner, verify
@@ -22,8 +22,9 @@ from lens_arith.models.native import NativeTransformer
 from lens_arith.models.native_runner import NativeRunner
 from lens_arith.models.runner import Runner
 from lens_arith.models.spec import ModelSpec
-from lens_arith.models.step_free import load_step_free
+from lens_arith.models.step_free import FORMAT, load_step_free
 from lens_arith.models.text import Codec, TextFormat, list_tokenizer
+from lens_arith.sites import layout_in
 from lens_arith.storage import PathLike, asset
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -102,6 +103,16 @@ def load(
     return place_model(model, place, precision)
 
 
+def check_loadable(source: str, site: str, **options: Any) -> None:
+    """Raise what `load` would, and if the site is missing, without fetching large weights."""
+    found, place = locate(source, options.get("revision")), pick_device(options.get("device"))
+    if isinstance(found, HubModel):
+        layout_in(sites_of(found.family, found.config), site, source)
+        found.check_fits(place, pick_dtype(options.get("dtype")) or found.dtype_on(place))
+    else:
+        runner_for(load(source, **options)).layout(site)
+
+
 def place_model(model: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     quiet = {"print_details": False} if isinstance(model, HookedTransformer) else {}
     model.to(device, **quiet)
@@ -171,6 +182,14 @@ def _adapt(model: Any, tokenizer: Any, family: Family, format: TextFormat) -> Ad
 def unwrap(model: Any) -> Any:
     """The model that was wrapped, as it was."""
     return model.hf_model if isinstance(model, Adapter) else getattr(model, "_unwrapped", model)
+
+
+def task_of(model: Any) -> dict[str, Any]:
+    """The preset and settings that a model was trained on, or else those that suit it best."""
+    spec = getattr(model, "spec", None)
+    if spec and spec.task:
+        return spec.task
+    return {"preset": "step-free" if spec and spec.text == FORMAT else "pilot"}
 
 
 def runner_for(model: Any) -> Runner:

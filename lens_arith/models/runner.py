@@ -15,7 +15,7 @@ from transformer_lens.hook_points import HookPoint
 
 from lens_arith.errors import InputError, unknown
 from lens_arith.models.text import Codec, TextFormat
-from lens_arith.sites import Layout, Site
+from lens_arith.sites import Layout, Site, layout_in
 from lens_arith.storage import digest
 
 _KNOWN_CODE = ("torch.", "transformer_lens.", "transformers.", "huggingface_hub.", "lens_arith.")
@@ -159,11 +159,7 @@ class Runner(ABC):
         return resid_post
 
     def layout(self, kind: str) -> Layout:
-        if kind not in self.sites:
-            raise InputError(
-                f"This model has no site {kind!r}. Its sites are: {', '.join(self.sites)}."
-            )
-        return self.sites[kind]
+        return layout_in(self.sites, kind, self.model.cfg.model_name)
 
     def hook_name(self, site: Site) -> str:
         """The site's hook, after checking that the model has the site."""

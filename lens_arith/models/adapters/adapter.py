@@ -59,7 +59,7 @@ class Adapter(Strict, HookedRootModule):  # type: ignore[misc]
         base = submodule(model.base_model, family.base)
         self.family, self.codec, self.tokenizer = family, codec, codec.tokenizer
         self.cfg = _config(model, base, family)
-        self.sites = _sites(family, base.config)
+        self.sites = sites_of(family, base.config)
         self.hook_embed = HookPoint()
         if family.positions:
             self.hook_pos_embed = HookPoint()
@@ -150,7 +150,7 @@ class Adapter(Strict, HookedRootModule):  # type: ignore[misc]
         return self.codec.decode(tokens.reshape(-1).tolist())
 
 
-def _sites(family: Family, config: Any) -> dict[str, Layout]:
+def sites_of(family: Family, config: Any) -> dict[str, Layout]:
     if family.mixer != "attention":
         return {k: s for k, s in RECURRENT_SITES.items() if k != "head" or family.mixer == "mamba2"}
     parallel = family.second_norm is None or getattr(config, "use_parallel_residual", False)

@@ -59,6 +59,11 @@ class HubModel:
             known = transformers.CONFIG_MAPPING["qwen2" if model_type.lower() == "dream" else model_type]
             return cls(name, revision, family, known.from_dict(settings))
 
+    def commit(self) -> str:
+        """The hub commit that the name and revision stand for now."""
+        with _fetching(self.name):
+            return Path(transformers.utils.cached_file(self.name, "config.json", revision=self.revision)).parent.name
+
     def skeleton(self) -> Any:
         """The model's modules, with no weights."""
         with torch.device("meta"), _fetching(self.name):

@@ -1,0 +1,3 @@
+from lens_arith.cli.main import main
+
+raise SystemExit(main())

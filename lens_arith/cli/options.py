@@ -1,0 +1,46 @@
+"""Flags that several commands share, turned into objects.
+
+Models are imported late, so that a bad file is refused before torch has loaded.
+"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from lens_arith.errors import InputError
+from lens_arith.examples import Example
+from lens_arith.readers.examples import read_examples
+
+
+def device(args: Namespace) -> str:
+    from lens_arith.models.loading import pick_device
+
+    found = pick_device(args.device)
+    if args.gpu_only and found.type == "cpu":
+        raise InputError("--gpu-only was given, and no GPU is in use.")
+    return str(found)
+
+
+def loading(args: Namespace) -> dict[str, Any]:
+    names = "dtype", "revision", "eos", "spacing", "chat", "thinking"
+    return {"device": device(args)} | {name: getattr(args, name, None) for name in names}
+
+
+def model(args: Namespace) -> Any:
+    from lens_arith.models.loading import load
+
+    return load(args.model, **loading(args))
+
+
+def identity(model: Any) -> dict[str, Any]:
+    from lens_arith.models.loading import runner_for
+
+    return runner_for(model).identity()
+
+
+def examples(files: Sequence[str] | None) -> list[Example] | None:
+    return None if files is None else [example for file in files for example in read_examples(file)]
+
+
+def given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}

@@ -1,0 +1,41 @@
+"""`demo` and `rounding`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from lens_arith.cli import options
+from lens_arith.cli.output import Outcome, Output
+from lens_arith.examples import data_hash
+from lens_arith.storage import write_json
+from lens_arith.studies.report import OWNS
+
+
+def demo(args: Namespace) -> Outcome:
+    examples, model = options.examples(args.data), options.model(args)
+    from lens_arith.studies.arithmetic import arithmetic_study
+
+    data = data_hash(examples) if examples else args.n
+    output = Output(args, {"model": options.identity(model), "data": data, "seed": args.seed}, OWNS)
+    if earlier := output.reused():
+        return earlier
+    report = arithmetic_study(model, examples, args.n, args.seed)
+    return output.replace(report.write, Outcome.of(report.results["accuracy"].table, report.findings))
+
+
+def rounding(args: Namespace) -> Outcome:
+    from lens_arith.studies.rounding.study import RoundingStudy
+    from lens_arith.studies.rounding.design import Design
+
+    design = Design.from_options(**options.given(args, *Design.model_fields))
+    loading = options.loading(args)
+    study = RoundingStudy(args.model, design, loading)
+    settings = {"models": study.names, "loading": loading | {"device": None}, **design.model_dump()}
+    # The store is keyed by its content, so it outlives --force and serves later runs.
+    output = Output(args, settings, [*OWNS, "results.json"])
+    report, original = study.run(Path(args.store or Path(args.out) / "activations"), args.batch_size)
+
+    def write(folder: Path) -> None:
+        report.write(folder)
+        write_json(folder / "results.json", original)
+
+    return output.replace(write, Outcome.of(report.tables["summary"], report.findings))

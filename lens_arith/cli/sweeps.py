@@ -1,0 +1,54 @@
+"""`sweep` and `report`."""
+
+import sys
+from argparse import Namespace
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from lens_arith.cli import options
+from lens_arith.cli.output import Outcome
+from lens_arith.errors import InputError
+from lens_arith.sweeps.spec import read_sweep
+
+
+def sweep(args: Namespace) -> Outcome:
+    spec, base = read_sweep(args.file)
+    if args.out is None and not args.dry_run:
+        raise InputError("Give a folder with --out, or list the jobs with --dry-run.")
+    if args.workers and args.scheduler:
+        raise InputError("Give --workers or --scheduler, not both.")
+    from lens_arith.sweeps.jobs import jobs_of
+    from lens_arith.sweeps.run import run_jobs
+    from lens_arith.sweeps.store import Store
+
+    jobs = jobs_of(spec, base)
+    if args.dry_run:
+        done = [bool(args.out) and Store(Path(args.out)).has(job.key) for job in jobs]
+        lines = [f"{'done ' if d else 'to do'}  {job}" for job, d in zip(jobs, done, strict=True)]
+        records = [job.columns | {"done": d} for job, d in zip(jobs, done, strict=True)]
+        return Outcome(records, "\n".join([*lines, f"{len(jobs)} jobs, {sum(done)} done"]))
+    connection: Any = nullcontext()
+    if args.workers or args.scheduler:
+        from lens_arith.sweeps.cluster import connect
+
+        connection = connect(args.workers, args.scheduler)
+    # A cluster's workers pick their own device, which this machine need not have.
+    device = (args.device or ("cuda" if args.gpu_only else None)) if args.scheduler else options.device(args)
+    with connection as client:
+        table, failures = run_jobs(spec, jobs, Path(args.out), client, device, args.csv, args.force)
+    for failure in failures:
+        print(f"lens-arith: failed: {failure}", file=sys.stderr)
+    summary = f"{len(table):,} rows in {Path(args.out, 'results.parquet')}, drawn in report.html; {len(failures)} jobs failed."
+    return Outcome.of(table, [summary], status=1 if failures else 0)
+
+
+def report(args: Namespace) -> Outcome:
+    from lens_arith.sweeps.overview import write_report
+    from lens_arith.sweeps.store import INDEX, Store
+
+    store = Store(Path(args.folder))
+    if not (store.folder / INDEX).is_file():
+        raise InputError(f"{store.folder} is not the --out of a sweep: it has no {INDEX}.")
+    counts = write_report(store)
+    return Outcome.of(counts, [f"Wrote {store.folder / 'report.html'}"])

@@ -1,0 +1,1 @@
+"""Studies: analyses composed into one report."""

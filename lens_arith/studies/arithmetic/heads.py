@@ -1,0 +1,146 @@
+"""Which heads do parenthesised expressions need, and flat ones not?"""
+
+import random
+
+import numpy as np
+import pandas as pd
+
+from lens_arith import intervals
+from lens_arith.analysis.selection import components_of, key_of
+from lens_arith.results import Result
+from lens_arith.sites import Site
+from lens_arith.studies.arithmetic.data import Matched
+from lens_arith.studies.arithmetic.study import Study, name_of
+from lens_arith.studies.report import listed
+from lens_arith.viz.charts import lines
+from lens_arith.viz.page import Section, Table
+
+_RANDOM_ORDERS = 4
+_RANDOM_SETS = 19
+_LONGEST = 6
+_CUMULATIVE_EXAMPLES = 300
+
+
+def _scores(result: Result, column: str = "value") -> np.ndarray:
+    return result.per_example[column].to_numpy().reshape(len(result.table), -1)
+
+
+def contrast(flat: Result, parenthesised: Result) -> pd.DataFrame:
+    """Each row's effect on parenthesised less that on flat, with intervals that hold together."""
+    level = intervals.corrected(len(flat.table))
+    effects = [
+        [intervals.paired(a, b, level) for a, b in zip(_scores(r), _scores(r, "baseline"), strict=True)]
+        for r in (parenthesised, flat)
+    ]
+    rows = [intervals.difference(*pair).columns("difference") for pair in zip(*effects, strict=True)]
+    table = flat.table[flat.keys].copy()
+    for name, result in ("flat", flat), ("parenthesised", parenthesised):
+        for suffix in "", "_low", "_high":
+            table[name + suffix] = result.table["effect" + suffix]
+    return pd.concat([table, pd.DataFrame(rows)], axis=1)
+
+
+def singly(study: Study) -> None:
+    sites, report, noun = components_of(study.runner, study.site), study.report, study.noun
+
+    def measure(split: str, sets: Matched) -> pd.DataFrame:
+        results = {name: study.ablate(e, [(key_of(s), [s]) for s in sites]) for name, e in vars(sets).items()}
+        report.results |= {f"heads_{split}_{name}": result for name, result in results.items()}
+        report.tables[f"heads_{split}"] = contrast(**results)
+        return report.tables[f"heads_{split}"]
+
+    pick, confirm = measure("pick", study.sets.pick), measure("confirm", study.sets.confirm)
+    study.ranked = [sites[i] for i in np.argsort(pick["difference"].to_numpy(), kind="stable")]
+    rows = {name_of(site): confirm.iloc[sites.index(site)] for site in study.chosen}
+    held = {name: row for name, row in rows.items() if row["difference_high"] < 0}
+    picked = f"Of {len(sites)} {noun}s, {listed(list(rows))} stood out on one split"
+    if held:
+        details = "; ".join(
+            f"without {name}, parenthesised change by {study.change(row, 'parenthesised')} and flat by "
+            f"{study.change(row, 'flat')}, a difference of {study.change(row, 'difference')}"
+            for name, row in held.items()
+        )
+        report.findings.append(
+            f"Some {noun}s matter more with parentheses. {picked}, and {len(held)} held up on "
+            f"another: {details}."
+        )
+    else:
+        report.findings.append(
+            f"No {noun} was shown to matter more with parentheses. {picked}, and none held up on "
+            f"another. The first has a difference of {study.change(next(iter(rows.values())), 'difference')}."
+        )
+    keys = list(key_of(sites[0]))
+    both = pd.concat(
+        [report.results[f"heads_confirm_{name}"].table.assign(set=name) for name in ("flat", "parenthesised")],
+        ignore_index=True,
+    )
+    how = (
+        f"Each {noun}'s output is replaced by its mean. The flat and parenthesised sets have the same "
+        f"numbers of operands, and {len(study.sets.confirm.flat):,} examples each. {noun.capitalize()}s are picked on "
+        "one split; the figures show the other. The intervals of the differences are corrected for "
+        f"testing {len(sites)} {noun}s. A harder set loses more from any damage, so a specialist is a {noun} "
+        "that flat expressions do without."
+    )
+    apart = lines(both, x=keys, series=["set"], value="effect", title=f"Ablating each {noun}", unit=study.unit, joined=False)
+    title = "Effect on parenthesised less effect on flat (below 0: parentheses need it more)"
+    gap = lines(confirm, x=keys, value="difference", title=title, unit="difference", joined=False)
+    tables = [Table("The split that confirms", confirm), Table("The split that picks", pick)]
+    report.sections.append(Section(f"Do some {noun}s specialise in parentheses?", [how, apart, gap, *tables]))
+
+
+def _against_random(result: Result, chosen: int, others: list[int]) -> dict[str, dict[str, float]]:
+    """The effects of row `chosen` and of the mean of rows `others`, and their paired difference."""
+    scores, baseline = _scores(result), _scores(result, "baseline")[0]
+    typical = scores[others].mean(0)
+    return {
+        "chosen": intervals.paired(scores[chosen], baseline).columns("effect"),
+        "random": intervals.paired(typical, baseline).columns("effect"),
+        "difference": intervals.paired(scores[chosen], typical).columns("effect"),
+    }
+
+
+def cumulatively(study: Study) -> None:
+    rng, ranked = random.Random(study.seed), study.ranked
+    orders = [ranked, *(rng.sample(ranked, len(ranked)) for _ in range(_RANDOM_ORDERS))]
+    sizes = range(1, min(_LONGEST, len(ranked)) + 1)
+    groups = [({"removed": k, "order": i}, order[:k]) for k in sizes for i, order in enumerate(orders)]
+    rows = []
+    for name, examples in vars(study.sets.confirm).items():
+        result = study.ablate(examples[:_CUMULATIVE_EXAMPLES], groups)
+        study.report.results[f"cumulative_{name}"] = result
+        for k in sizes:
+            first = (k - 1) * len(orders)
+            effects = _against_random(result, first, list(range(first + 1, first + len(orders))))
+            rows += [{"set": name, "order": order, "removed": k} | effects[order] for order in ("chosen", "random")]
+    table = study.report.tables["cumulative"] = pd.DataFrame(rows)
+    how = (
+        f"{study.noun.capitalize()}s are removed together, in the order in which they were picked, beside the mean of "
+        f"{_RANDOM_ORDERS} random orders, on {result.table['n'][0]} examples of each kind. Intervals are over examples, for these orders."
+    )
+    figure = lines(table, x=["removed"], series=["order"], facets=["set"], value="effect", title="Cumulative ablation", unit=study.unit)
+    study.report.sections.append(Section("Removing them one after another", [how, figure, Table("Cumulative ablation", table)]))
+
+
+def at_unseen_depth(study: Study) -> None:
+    deep, chosen, report, rng = study.sets.deep, study.chosen, study.report, random.Random(study.seed)
+    if len(deep) < 2:
+        report.findings.append("The data has no expressions of depth 3, so that test was not run.")
+        return
+    sets: list[list[Site]] = [chosen, *(rng.sample(study.ranked, len(chosen)) for _ in range(_RANDOM_SETS))]
+    names = [" ".join(sorted(map(name_of, sites))) for sites in sets]
+    groups = [({"draw": i, "ablated": names[i]}, sites) for i, sites in enumerate(sets)]
+    result = report.results["unseen_depth"] = study.ablate(deep, groups)
+    effects = _against_random(result, 0, list(range(1, len(sets))))
+    table = result.table.assign(set=["chosen"] + ["random"] * _RANDOM_SETS).sort_values("effect")
+    rivals = int((result.table["effect"][1:] <= result.table["effect"][0]).sum())
+    depth = min(example.labels["depth"] for example in deep)
+    verdict = "They matter more than any of the random sets" if not rivals else "That does not single them out"
+    report.findings.append(
+        f"At depth {depth}, ablating {listed([name_of(s) for s in chosen])} changes the score by "
+        f"{study.change(effects['chosen'])}, against {study.change(effects['random'])} for as many random "
+        f"{study.noun}s. {verdict}: {rivals} of {_RANDOM_SETS} random sets cost at least as much."
+    )
+    title = f"Depth {depth}: the chosen {study.noun}s against random sets of their size"
+    figure = lines(table, x=["ablated"], series=["set"], value="effect", title=title, unit=study.unit, joined=False)
+    figure.update_xaxes(categoryorder="array", categoryarray=list(table["ablated"]))
+    report.sections.append(Section(f"Do the same {study.noun}s carry depth {depth}?", [figure, Table("Each set", result.table)]))

@@ -1,0 +1,109 @@
+"""Where does the content of a bracket travel? Patching, and the chosen heads' attention."""
+
+import random
+import warnings
+from dataclasses import replace
+
+import pandas as pd
+
+from lens_arith import intervals
+from lens_arith.analysis.attention import attention
+from lens_arith.analysis.patching import patch
+from lens_arith.engine.batches import encode
+from lens_arith.errors import InputWarning
+from lens_arith.examples import Example
+from lens_arith.studies.arithmetic.study import Study, name_of
+from lens_arith.studies.report import listed, quote
+from lens_arith.tasks.expressions import parse, to_example
+from lens_arith.tasks.pairs import variants, with_changed_span
+from lens_arith.viz.figures import draw
+from lens_arith.viz.page import Section, Table
+
+_PAIRS = 150
+_ROLES = ["before", "changed", "to close", "after", "equals"]
+Pair = tuple[Example, Example]
+
+
+def _with_roles(clean: Example, corrupted: Example) -> Pair | None:
+    """Spans that line up across expressions, if the change is in a bracket that is not last."""
+    start, end = clean.spans["changed"]
+    equals = clean.spans["equals"][0]
+    closes = [b for name, (a, b) in clean.spans.items() if name.startswith("bracket") and a < start < b]
+    if not closes or not clean.prompt[min(closes) : equals].strip(")"):
+        return None
+    spans = {"before": (0, start), "to close": (end, min(closes)), "after": (min(closes), equals)}
+    return replace(clean, spans={**clean.spans, **spans}), replace(corrupted, spans={**corrupted.spans, **spans})
+
+
+def _pairs(study: Study, change: str) -> list[Pair]:
+    rng, pairs = random.Random(study.seed), []
+    answers = [abs(parse(e.prompt[:-1]).value) for e in study.sets.everything]
+    for example in study.sets.confirm.parenthesised + study.sets.pick.parenthesised:
+        for text in variants(example.prompt[:-1], change, rng):
+            other = parse(text)
+            if abs(other.value) > max(answers) or other.depth > example.labels["depth"]:
+                continue
+            pair: Pair | None = with_changed_span(example, to_example(other))
+            pair = _with_roles(*pair) if pair and change == "operand" else pair
+            # A subword tokenizer may cut the two differently.
+            if pair and len({tuple(row.char_ranges()) for row in encode(study.runner, pair, answers=False)}) == 1:
+                pairs.append(pair)
+                break
+        if len(pairs) == _PAIRS:
+            break
+    return pairs
+
+
+def patching(study: Study) -> None:
+    report = study.report
+    blocks: list[object] = [
+        "The model runs on a corrupted expression, with one activation taken from the clean one. 0 is "
+        "the corrupted run's preference between the two answers, and 1 the clean run's. In the first map "
+        "an operand inside a bracket is changed; the columns are the text before it, the operand, the "
+        "rest of its bracket, the text after that, and the equals sign."
+    ]
+    runs = {
+        "patch_stream": ("operand", "A changed operand: the residual stream entering each layer", {"site": "resid_pre", "positions": _ROLES, "per_position": True}),
+        "patch_heads_operand": ("operand", f"A changed operand: each {study.noun}", {"site": study.site}),
+        "patch_heads_parentheses": ("parentheses", f"Moved parentheses: each {study.noun}", {"site": study.site}),
+    }  # fmt: skip
+    pairs = {change: _pairs(study, change) for change in ("operand", "parentheses")}
+    for name, (change, title, options) in runs.items():
+        if len(pairs[change]) < 5:
+            blocks.append(f"{title}. Not run: the data gives only {len(pairs[change])} such pairs.")
+            continue
+        clean, corrupted = zip(*pairs[change], strict=True)
+        with warnings.catch_warnings(action="ignore", category=InputWarning):
+            # A first look at one layer says whether there is a gap to normalise by.
+            look = patch(study.model, clean, corrupted, site="resid_post", layers=study.runner.n_layers - 1, normalize=False)
+            told_apart = intervals.paired(*look.per_example[["clean", "baseline"]].to_numpy().T).low > 0
+            result = patch(study.model, clean, corrupted, normalize=told_apart, **options)  # type: ignore[arg-type]
+        report.results[name] = result
+        if not told_apart:
+            blocks.append(f"{title}. The model does not tell these pairs apart, so there is nothing to restore.")
+            blocks.append(Table("Raw logit differences", result.table))
+            continue
+        figure = draw(result.table, result.keys, "patch", f"{title} ({len(clean)} pairs)", "share restored")
+        blocks += [figure, Table(title, result.table[[*result.keys, "value", "low", "high", "n"]])]
+        if name == "patch_stream":
+            report.findings.append(_route(result.table))
+    report.sections.append(Section("Where does a bracket's content travel?", blocks))
+
+
+def _route(table: pd.DataFrame) -> str:
+    places = {"before": "before it", "changed": "at the operand itself", "to close": "in the rest of its bracket"}
+    places |= {"after": "after its bracket", "equals": "at the equals sign"}
+    best = table.loc[table.groupby("layer")["value"].idxmax()].to_dict("records")
+    turns = [row for i, row in enumerate(best) if i == 0 or row["position"] != best[i - 1]["position"]]
+    steps = [f"{places[row['position']]} from layer {row['layer']}, restoring {quote(row, style='.0%')}" for row in turns]
+    return f"When an operand inside a bracket is changed, patching the stream restores most {listed(steps)}."
+
+
+def attention_maps(study: Study) -> None:
+    candidates = study.sets.confirm.parenthesised
+    example = max(candidates, key=lambda e: (e.labels["parens_matter"], not e.labels["redundant"], e.labels["depth"]))
+    heads = [(site.layer, site.head or 0) for site in study.chosen]
+    with warnings.catch_warnings(action="ignore", category=InputWarning):
+        view = attention(study.model, example, heads=heads)
+    how = f"The attention of {listed([name_of(s) for s in study.chosen])}. Each row is a token, and shows what it draws on. Click a head to enlarge it."
+    study.report.sections.append(Section(f"What do the chosen {study.noun}s look at?", [how, view]))

@@ -1,0 +1,1 @@
+"""The rounding study: can a probe tell whether a number is near a round one?"""

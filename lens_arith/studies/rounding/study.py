@@ -1,0 +1,70 @@
+"""Run the rounding study on each model, and report them together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lens_arith.errors import InputError
+from lens_arith.examples import Example
+from lens_arith.models.loading import check_loadable, load, runner_for
+from lens_arith.results import versions
+from lens_arith.studies.report import Report
+from lens_arith.studies.rounding.design import Design
+from lens_arith.studies.rounding.probes import Probes, choose
+from lens_arith.studies.rounding.store import Store
+from lens_arith.studies.rounding.writeup import original_shape, write_up
+from lens_arith.viz.page import about
+
+PRESETS = {
+    "qwen3-thinking": "Qwen/Qwen3-4B-Thinking-2507",
+    "qwen3-instruct": "Qwen/Qwen3-4B-Instruct-2507",
+    "dream": "Dream-org/Dream-v0-Instruct-7B",
+    "mamba-1.4b": "state-spaces/mamba-1.4b-hf",
+    "mamba-2.8b": "state-spaces/mamba-2.8b-hf",
+}
+
+
+class RoundingStudy:
+    """Making one checks that every model can be had, fits in memory and has the site."""
+
+    def __init__(self, models: Sequence[str], design: Design, loading: dict[str, Any]) -> None:
+        self.names = [PRESETS.get(name, name) for name in models]
+        self.design, self.loading = design, loading
+        if len(set(self.names)) < len(self.names):
+            raise InputError("A model is named twice.")
+        if design.site == "pattern":
+            raise InputError("An attention pattern has no fixed size, so it cannot be pooled.")
+        for name in self.names:
+            check_loadable(name, design.site, **loading)
+
+    def run(self, folder: Path, batch_size: int | None = None) -> tuple[Report, dict[str, Any]]:
+        """The report, and the results in the original study's shape."""
+        sets, notes = self.design.sets(), []
+        parts: dict[str, list[pd.DataFrame]] = {}
+        for name in self.names:
+            tables, identity = self._one(name, sets, folder, batch_size)
+            notes.append(about({"model": identity, "versions": versions()}))
+            for kind, table in tables.items():
+                parts.setdefault(kind, []).append(table.assign(model=name)[["model", *table.columns]])
+        joined = {kind: pd.concat(tables, ignore_index=True) for kind, tables in parts.items()}
+        return write_up(self.design, joined, " ".join(notes)), original_shape(joined)
+
+    def _one(
+        self, name: str, sets: dict[str, list[Example]], folder: Path, batch_size: int | None
+    ) -> tuple[dict[str, pd.DataFrame], dict[str, Any]]:
+        design, runner = self.design, runner_for(load(name, **self.loading))
+        layers = range(0, runner.n_layers, design.layer_stride)
+        runners = [runner, runner.untrained(design.seed)] if design.untrained else [runner]
+        stores = [Store(folder, each, design.site, layers) for each in runners]
+        for store in stores:
+            store.fill(sets, design.max_len, batch_size)
+        numbers = {key: np.array([e.labels["n"] for e in examples]) for key, examples in sets.items()}
+        probes = Probes(design, numbers, stores[0], stores[1] if design.untrained else None)
+        by_layer = probes.by_layer()
+        best = choose(by_layer)
+        errors = [error for row in best for error in probes.errors(row["pool"], row["layer"], row["set"])]
+        tables = {"summary": pd.DataFrame(best), "layers": by_layer, "errors": pd.DataFrame(errors)}
+        return tables | {"encodings": probes.encodings(best[0]["pool"])}, stores[0].identity

@@ -1,0 +1,1 @@
+"""Grids of jobs, their store, and Dask."""

@@ -1,0 +1,147 @@
+"""Turn a sweep into jobs, checking everything that can be checked without running a model."""
+
+import inspect
+import json
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from lens_arith import __version__
+from lens_arith.analysis.ablation import METHODS, ablate
+from lens_arith.analysis.evaluation import evaluate
+from lens_arith.analysis.patching import patch
+from lens_arith.analysis.probing import probe
+from lens_arith.engine.activations import POOLS
+from lens_arith.engine.metrics import NAMES
+from lens_arith.errors import InputError, check_choice
+from lens_arith.examples import Example, data_hash
+from lens_arith.readers.examples import read_examples
+from lens_arith.results import Result
+from lens_arith.sites import KINDS, Site
+from lens_arith.storage import digest
+from lens_arith.sweeps.sources import Source, sources
+from lens_arith.sweeps.spec import Analysis, Sweep
+from lens_arith.tasks import arithmetic, arithmetic_pairs
+
+ANALYSES: dict[str, Callable[..., Result]] = {"evaluate": evaluate, "ablate": ablate, "patch": patch, "probe": probe}
+_INPUTS = {"patch": ("examples", "corrupted"), "probe": ("train", "examples")}
+_CHOICES = {"site": KINDS, "method": METHODS, "metric": ("logit_diff", *NAMES), "pool": tuple(POOLS)}
+
+
+@dataclass(frozen=True)
+class Job:
+    key: str
+    """A hash of the weights, data and settings."""
+    columns: dict[str, Any]
+    """Its place in the grid."""
+    source: Source
+    analysis: str
+    inputs: list[list[Example]]
+    settings: dict[str, Any]
+
+    def run(self, model: Any) -> Result:
+        return ANALYSES[self.analysis](model, *self.inputs, **self.settings)
+
+    def __str__(self) -> str:
+        return " ".join(f"{k}={v}" for k, v in self.columns.items() if k != "group")
+
+
+def _options(analysis: str) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(ANALYSES[analysis]).parameters
+    return {name: p for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+
+def _check(entry: Analysis, sweep: Sweep) -> None:
+    options = _options(entry.analysis)
+    given = {key: [value] for key, value in entry.settings.items()} | entry.grid
+    for key, values in given.items():
+        if key == "seed":
+            raise InputError("Give seeds at the top level of the sweep.")
+        check_choice(f"{entry.analysis} setting", key, options)
+        for value in values:
+            if isinstance(options[key].default, bool) and not isinstance(value, bool):
+                raise InputError(f"{key} must be true or false, got {value!r}.")
+            choices = (_CHOICES | {"reference": tuple(sweep.data)}).get(key)
+            for item in (value if isinstance(value, list) else [value]) if choices else ():
+                check_choice(key, item, choices or ())
+    for name, option in options.items():
+        if option.default is option.empty and name not in given:
+            raise InputError(f"{entry.analysis} needs the setting {name}.")
+
+
+def _sites(listed: Any) -> list[Site]:
+    try:
+        return [site if isinstance(site, Site) else Site(**site) for site in listed]
+    except TypeError:
+        raise InputError(f"Expected a list such as [{{kind: head, layer: 2, head: 1}}], got {listed!r}.") from None
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value, default=str) if isinstance(value, list | tuple | dict) else value
+
+
+def jobs_of(sweep: Sweep, base: Path) -> list[Job]:
+    """Ordered by model, so that each is loaded once."""
+    for entry in sweep.analyses:
+        _check(entry, sweep)
+    models = [source for model in sweep.models for source in sources(model, base)]
+    sweep.check_size(len(models))
+    names = _names(sweep)
+    for what, listed in ("model", [m.name for m in models]), ("analysis", names):
+        if (twice := Counter(listed).most_common(1)[0])[1] > 1:
+            raise InputError(f"The {what} {twice[0]!r} is listed twice. Give each its own name.")
+    examples = _example_source(sweep, base)
+    jobs = []
+    for source, (name, entry), seed in product(models, zip(names, sweep.analyses, strict=True), sweep.seeds):
+        for data, *point in product(entry.data or sweep.data, *entry.grid.values()):
+            chosen = dict(zip(entry.grid, point, strict=True))
+            settings = entry.settings | chosen | ({"seed": seed} if "seed" in _options(entry.analysis) else {})
+            inputs = [examples(data, seed, role) for role in _INPUTS.get(entry.analysis, ["examples"])]
+            hashed = settings | {k: [vars(s) for s in _sites(settings[k])] for k in ("components", "keep") if k in settings}
+            settings |= {k: _sites(settings[k]) for k in ("components", "keep") if k in settings}
+            if "reference" in settings:
+                settings["reference"], hashed["reference"] = examples(settings["reference"], seed, "examples")
+            key = digest([__version__, source.fingerprint, entry.analysis, [h for _, h in inputs], hashed])
+            columns = {"model": source.name, "group": source.group, "data": data, "analysis": name, "seed": seed}
+            columns |= {k: _cell(v) for k, v in chosen.items()}
+            jobs.append(Job(key, columns, source, entry.analysis, [e for e, _ in inputs], settings))
+    return jobs
+
+
+def _names(sweep: Sweep) -> list[str]:
+    """An entry with no name goes by its analysis: `ablate`, then `ablate-2`."""
+    seen: Counter[str] = Counter()
+    names = []
+    for entry in sweep.analyses:
+        seen[entry.analysis] += entry.name is None
+        number = seen[entry.analysis]
+        names.append(entry.name or entry.analysis + (f"-{number}" if number > 1 else ""))
+    return names
+
+
+def _example_source(sweep: Sweep, base: Path) -> Callable[[str, int, str], tuple[list[Example], str]]:
+    """Gives a data set's "examples", "corrupted" or "train" part and its hash, each made once."""
+
+    @cache
+    def read(name: str) -> list[Example]:
+        return read_examples(base / name if (base / name).exists() else name)
+
+    @cache
+    def part(name: str, seed: int, role: str) -> tuple[list[Example], str]:
+        data = sweep.data[name]
+        drawn: dict[str, Any] = {"preset": data.preset, "split": data.split, "seed": seed, **data.task}
+        if data.path:
+            found = read(data.path if role == "examples" else getattr(data, role))
+        elif role == "train":
+            found = arithmetic(data.n, **drawn | {"split": "train"})
+        elif data.change:
+            found = arithmetic_pairs(data.n, change=data.change, **drawn)[role == "corrupted"]
+        else:
+            found = arithmetic(data.n, **drawn)
+        return found, data_hash(found)
+
+    return part

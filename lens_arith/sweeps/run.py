@@ -1,0 +1,81 @@
+"""Run a sweep's unfinished jobs, and gather all its results."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from tqdm.auto import tqdm
+
+from lens_arith.errors import InputError, warn
+from lens_arith.spreadsheet import write_csv
+from lens_arith.storage import PathLike, as_json
+from lens_arith.sweeps.jobs import Job, jobs_of
+from lens_arith.sweeps.overview import write_report
+from lens_arith.sweeps.spec import Sweep, read_sweep
+from lens_arith.sweeps.store import Store
+from lens_arith.sweeps.worker import Done, execute, forget_models
+
+
+def run_sweep(
+    sweep: Any,
+    out: PathLike,
+    *,
+    client: Any = None,
+    device: str | None = None,
+    csv: bool = False,
+    force: bool = False,
+) -> pd.DataFrame:
+    """Run a sweep file, or a dict of the same keys, in this process or on a Dask `client`.
+
+    It goes on from whatever `out` holds. If jobs fail, the rest are run and stored, and then an
+    `InputError` lists the failures.
+    """
+    spec, base = read_sweep(sweep)
+    table, failures = run_jobs(spec, jobs_of(spec, base), Path(out), client, device, csv, force)
+    if failures:
+        raise InputError("\n".join([f"{len(failures)} jobs failed; the others are in {out}.", *failures]))
+    return table
+
+
+def run_jobs(
+    spec: Sweep, jobs: Sequence[Job], out: Path, client: Any, device: str | None, csv: bool, force: bool
+) -> tuple[pd.DataFrame, list[str]]:
+    """The table of all finished jobs, and a message for each that failed."""
+    store, failures = Store(out), []
+    with store.locked():
+        listed = [{"key": job.key, "columns": job.columns} for job in jobs]
+        store.begin(as_json(spec.model_dump()), as_json(listed), force)
+        # Jobs that differ only in a seed that they do not use are one job.
+        distinct = {job.key: job for job in jobs}
+        todo = [job for key, job in distinct.items() if not store.has(key)]
+        if client is None:
+            finishing = _run_here(todo, store, device)
+        else:
+            from lens_arith.sweeps.cluster import run_on
+
+            finishing = run_on(client, todo, store, device)
+        done = len(distinct) - len(todo)
+        for job, outcome in tqdm(finishing, "sweep", len(distinct), initial=done, unit="job"):
+            if outcome.result is None:
+                failures.append(f"{job}: {outcome.failure}")
+            else:
+                store.finish(job.key, outcome.result)
+            for message in outcome.warnings:
+                warn(message)
+        table = store.write_table()
+        if csv:
+            write_csv(out / "results.csv", table)
+        write_report(store, failures)
+    return table, failures
+
+
+def _run_here(jobs: Sequence[Job], store: Store, device: str | None) -> Iterator[tuple[Job, Done]]:
+    try:
+        for index, job in enumerate(jobs):
+            if index and job.source != jobs[index - 1].source:
+                forget_models()
+            yield job, execute(job, device, store.pieces(job.key), partial(store.add_pieces, job.key))
+    finally:
+        forget_models()

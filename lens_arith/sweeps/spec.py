@@ -1,0 +1,134 @@
+"""A sweep file: models, data sets, seeds and analyses, each run with all the others."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from lens_arith.errors import InputError, check_choice
+from lens_arith.readers.yaml_files import read_yaml
+from lens_arith.settings import Settings
+from lens_arith.storage import asset
+from lens_arith.tasks.pairs import CHANGES
+from lens_arith.tasks.presets import task_for
+
+MAX_JOBS = 100_000
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+class Model(Settings):
+    source: str
+    """As for `la.load`. A pattern such as `runs/seed-*` names repeats of one model."""
+    name: str | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    eos: str | None = None
+    spacing: str | None = None
+    chat: bool = False
+    thinking: bool | None = None
+
+
+class Data(Settings):
+    """Files, or else generated examples."""
+
+    path: str | None = None
+    corrupted: str | None = None
+    """For `patch`: the file that pairs up with `path`."""
+    train: str | None = None
+    """For `probe`: the file to fit on."""
+    preset: str = "pilot"
+    task: dict[str, Any] = Field(default_factory=dict)
+    n: PositiveInt = 500
+    split: Literal["train", "val", "test"] = "test"
+    change: str | None = None
+    """For `patch`: how generated pairs differ."""
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        for_files = {"path", "corrupted", "train"}
+        if wrong := self.model_fields_set - for_files if self.path else self.model_fields_set & for_files:
+            raise InputError(f"{min(wrong)} does not go with {'path' if self.path else 'generated data'}")
+        if self.change is not None:
+            check_choice("change", self.change, CHANGES)
+        if not self.path:
+            task_for(self.preset, **self.task).check_size(self.n, self.split)
+        return self
+
+
+class Analysis(Settings):
+    analysis: str
+    name: str | None = None
+    data: list[str] | None = Field(None, min_length=1)
+    """By default, all."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    grid: dict[str, list[Any]] = Field(default_factory=dict)
+
+    _one_or_many = pydantic.field_validator("data", mode="before")(_listed)
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        check_choice("analysis", self.analysis, ["evaluate", "ablate", "patch", "probe"])
+        for key, values in self.grid.items():
+            if key in self.settings:
+                raise InputError(f"{key} is in both settings and grid")
+            if not values or len(set(map(repr, values))) < len(values):
+                raise InputError(f"grid.{key} must list at least one value, and each once")
+        return self
+
+
+class Sweep(Settings):
+    models: list[Model] = Field(min_length=1)
+    seeds: list[NonNegativeInt] = Field([0], min_length=1)
+    """They draw the generated data, the donors and the probes' controls."""
+    data: dict[str, Data] = Field(min_length=1)
+    analyses: list[Analysis] = Field(min_length=1)
+
+    _one_or_many = pydantic.field_validator("seeds", mode="before")(_listed)
+
+    @pydantic.field_validator("models", mode="before")
+    @classmethod
+    def _named_models(cls, models: Any) -> Any:
+        return [{"source": str(m)} if isinstance(m, str | os.PathLike) else m for m in _listed(models)]
+
+    @pydantic.field_validator("data", mode="before")
+    @classmethod
+    def _named_files(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        return {k: {"path": str(v)} if isinstance(v, str | os.PathLike) else v for k, v in data.items()}
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(set(self.seeds)) < len(self.seeds):
+            raise InputError("a seed is listed twice")
+        for entry in self.analyses:
+            for name in entry.data or self.data:
+                check_choice("data set", name, self.data)
+                data = self.data[name]
+                if entry.analysis == "patch" and not (data.change or data.corrupted):
+                    raise InputError(f"patch needs pairs: give the data set {name!r} change or corrupted")
+                if entry.analysis == "probe" and (not data.train if data.path else data.split == "train"):
+                    raise InputError(f"probe needs the data set {name!r} to have train, or a held-out split")
+        self.check_size(len(self.models))
+        return self
+
+    def check_size(self, models: int) -> None:
+        each = sum(len(a.data or self.data) * math.prod(map(len, a.grid.values())) for a in self.analyses)
+        if (jobs := models * len(self.seeds) * each) > MAX_JOBS:
+            raise InputError(f"the grid has {jobs:,} jobs, over the limit of {MAX_JOBS:,}")
+
+
+def read_sweep(source: Any) -> tuple[Sweep, Path]:
+    """The sweep, and the folder that its paths may be relative to."""
+    if isinstance(source, Mapping):
+        return Sweep.parse(source), Path()
+    path, shipped = Path(source), asset("sweeps", f"{source}.yaml")
+    path = shipped if not path.is_file() and shipped.is_file() else path
+    return Sweep.parse(read_yaml(path), path), path.parent

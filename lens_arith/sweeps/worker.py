@@ -1,0 +1,101 @@
+"""Run one job, here or on a Dask worker."""
+
+import errno
+import io
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+
+from lens_arith.engine.journal import Piece, journal
+from lens_arith.errors import InputError, InputWarning
+from lens_arith.results import to_json
+from lens_arith.sweeps.jobs import Job
+from lens_arith.sweeps.sources import Source
+
+FLUSH_SECONDS = 1.0
+Files = Callable[[], Mapping[str, bytes] | None]
+_models: dict[tuple[str, str | None], Any] = {}
+# A model is hooked while it runs, so a worker's threads take turns.
+_turn = threading.Lock()
+
+
+class Done(NamedTuple):
+    result: str | None
+    failure: str | None
+    warnings: list[str]
+
+
+def pack(pieces: Mapping[str, Piece]) -> bytes:
+    buffer = io.BytesIO()
+    arrays: dict[str, Any] = {f"{key}.{name}": a for key, piece in pieces.items() for name, a in piece.items()}
+    np.savez(buffer, allow_pickle=False, **arrays)
+    return buffer.getvalue()
+
+
+def unpack(packed: Sequence[bytes]) -> dict[str, Piece]:
+    pieces: dict[str, Piece] = {}
+    for data in packed:
+        for entry, array in np.load(io.BytesIO(data), allow_pickle=False).items():
+            key, _, name = entry.partition(".")
+            pieces.setdefault(key, {})[name] = array
+    return pieces
+
+
+def _model(source: Source, device: str | None, files: Files) -> Any:
+    """Each model is loaded once, and kept while there is room."""
+    key = source.fingerprint, device
+    if key not in _models:
+        memory = psutil.virtual_memory()
+        free, total = torch.cuda.mem_get_info() if torch.cuda.is_initialized() else (memory.available, memory.total)
+        if free < total / 2:
+            forget_models()
+        _models[key] = source.load(device, files())
+    return _models[key]
+
+
+def forget_models() -> None:
+    _models.clear()
+    torch.cuda.empty_cache()
+
+
+def execute(
+    job: Job, device: str | None, earlier: Sequence[bytes], keep: Callable[[bytes], None], files: Files = lambda: None
+) -> Done:
+    """`keep` is given newly finished pieces about once a second. A failure is returned, not raised."""
+    fresh: dict[str, Piece] = {}
+    flushed = time.monotonic()
+
+    def flush() -> None:
+        nonlocal flushed
+        if fresh:
+            keep(pack(fresh))
+        fresh.clear()
+        flushed = time.monotonic()
+
+    def note(key: str, piece: Piece) -> None:
+        fresh[key] = piece
+        if time.monotonic() - flushed >= FLUSH_SECONDS:
+            flush()
+
+    with _turn, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", InputWarning)
+        try:
+            with journal(unpack(earlier), note):
+                result = job.run(_model(job.source, device, files))
+            result.provenance["model"]["name"] = job.source.name
+            outcome: tuple[str | None, str | None] = to_json(result), None
+        except KeyboardInterrupt:
+            flush()
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise  # No other job could be stored either.
+            outcome = None, str(error) if isinstance(error, InputError) else traceback.format_exc()
+    return Done(*outcome, [str(w.message) for w in caught if w.category is InputWarning])

@@ -1,0 +1,118 @@
+"""Self-contained pages. Each script is inlined once, and users' text is only ever text."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from plotly.offline import get_plotlyjs
+
+from lens_arith.results import Result
+from lens_arith.storage import asset
+from lens_arith.views import AttentionView
+
+_MOST_ROWS = 300
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    frame: pd.DataFrame
+    open: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Any]
+    """Paragraphs, plotly figures, `Table`s and `AttentionView`s."""
+
+
+@cache
+def _template(name: str) -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(asset("templates"))
+    return jinja2.Environment(loader=loader, autoescape=True).get_template(name)
+
+
+def _circuitsvis() -> str:
+    """Its bundle. Its own helpers would inline that for each figure, and leave tokens unescaped."""
+    spec = find_spec("circuitsvis")
+    assert spec is not None and spec.origin is not None
+    return (Path(spec.origin).parent / "dist" / "cdn" / "iife.js").read_text(encoding="utf-8")
+
+
+def _cell(value: Any) -> str:
+    if not isinstance(value, list | tuple) and pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return f"{value:.3f}" if abs(value) < 1000 else f"{value:,.0f}"
+    return str(value)
+
+
+def _table(table: Table) -> dict[str, Any]:
+    """Each estimate is shown in one cell with its interval."""
+    frame, columns = table.frame.head(_MOST_ROWS), {}
+    bounded = {name: "" if name == "value" else f"{name}_" for name in frame}
+    bounded = {name: prefix for name, prefix in bounded.items() if f"{prefix}low" in frame}
+    hidden = {prefix + side for prefix in bounded.values() for side in ("low", "high")}
+    for name in (name for name in frame if name not in hidden):
+        notes = [""] * len(frame)
+        if name in bounded:
+            sides = zip(frame[f"{bounded[name]}low"], frame[f"{bounded[name]}high"], strict=True)
+            notes = [f"{_cell(low)} to {_cell(high)}" if low < high else "" for low, high in sides]
+        columns[str(name).replace("_", " ")] = list(zip(map(_cell, frame[name]), notes, strict=True))
+    more = len(table.frame) - len(frame)
+    rows = list(zip(*columns.values(), strict=True))
+    return vars(table) | {"kind": "table", "columns": list(columns), "rows": rows, "more": more}
+
+
+def _block(block: Any) -> dict[str, Any]:
+    name = f"figure-{uuid.uuid4().hex[:12]}"
+    if isinstance(block, str):
+        return {"kind": "text", "text": block}
+    if isinstance(block, Table):
+        return _table(block)
+    if isinstance(block, AttentionView):
+        props = {
+            "attention": block.patterns.astype(float).round(4).tolist(),
+            "tokens": block.tokens,
+            "attentionHeadNames": [f"{layer}.{head}" for layer, head in block.heads],
+            "maskUpperTri": block.causal,
+        }
+        return {"kind": "attention", "id": name, "props": props, "prompt": block.prompt}
+    return {"kind": "plotly", "id": name, "figure": json.loads(block.to_json())}
+
+
+def render(title: str, findings: Sequence[str], sections: Sequence[Section], about: str = "") -> str:
+    parts = [(section.title, [_block(block) for block in section.blocks]) for section in sections]
+    kinds = {block["kind"] for _, blocks in parts for block in blocks}
+    scripts = [get_plotlyjs()] if "plotly" in kinds else []
+    scripts += [_circuitsvis()] if "attention" in kinds else []
+    page = _template("report.html")
+    return page.render(title=title, findings=findings, sections=parts, scripts=scripts, about=about)
+
+
+def about(provenance: dict[str, Any]) -> str:
+    model = provenance["model"]
+    versions = ", ".join(f"{name} {number}" for name, number in provenance["versions"].items())
+    return f"{model['name']}: {model['parameters']:,} parameters, weights {model['weights'][:12]}. {versions}."
+
+
+def result_html(result: Result) -> str:
+    caption = f"{result.provenance['analysis']} on {result.provenance['model']['name']}, with 95% intervals"
+    return _template("block.html").render(block=_table(Table(caption, result.table, open=True)))
+
+
+def attention_html(view: AttentionView) -> str:
+    return _template("block.html").render(block=_block(view), bundle=_circuitsvis())
+
+
+def attention_page(view: AttentionView) -> str:
+    how = "Each row is a token, and shows what it draws on. Click a head to enlarge it."
+    return render("Attention", [], [Section("", [how, view])])
