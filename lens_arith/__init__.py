@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lens_arith.analysis.patching import patch
     from lens_arith.analysis.probing import probe
     from lens_arith.analysis.reading import activations
+    from lens_arith.embeddings.vectors import load_embeddings
     from lens_arith.examples import Example
     from lens_arith.models.adapters.families import add_family
     from lens_arith.models.loading import load, unwrap, wrap
@@ -39,6 +40,7 @@ __all__ = [
     "evaluate",
     "generate",
     "load",
+    "load_embeddings",
     "load_result",
     "patch",
     "probe",
@@ -59,6 +61,7 @@ _HOMES = {
     "evaluate": "analysis.evaluation",
     "generate": "analysis.generation",
     "load": "models.loading",
+    "load_embeddings": "embeddings.vectors",
     "load_result": "results",
     "patch": "analysis.patching",
     "probe": "analysis.probing",

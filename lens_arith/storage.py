@@ -1,5 +1,6 @@
 """What every stored format shares: atomic writes, content hashes and a version check."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -56,6 +57,11 @@ def digest(value: Any) -> str:
     if not isinstance(value, bytes):
         value = json.dumps(value, sort_keys=True, default=_plain).encode()
     return xxhash.xxh3_128_hexdigest(value)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def stamp(kind: str, version: int) -> dict[str, Any]:

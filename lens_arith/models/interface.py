@@ -16,6 +16,7 @@ class Strict:
 
     codec: Codec
     cfg: Any
+    parameters: Any
     hook_dict: dict[str, Any]
 
     def to_tokens(
@@ -40,7 +41,7 @@ class Strict:
         self.check_prompts(prompts)
         side = padding_side or codec.tokenizer.padding_side
         tokens = torch.nn.utils.rnn.pad_sequence(rows, True, codec.pad, padding_side=side)
-        return tokens.to(self.cfg.device) if move_to_device else tokens
+        return tokens.to(next(self.parameters()).device) if move_to_device else tokens
 
     def to_str_tokens(
         self, input: Any, prepend_bos: bool | None = None, padding_side: str | None = None

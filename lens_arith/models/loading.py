@@ -18,6 +18,7 @@ from lens_arith.models.adapters.runner import AdapterRunner, verify
 from lens_arith.models.adapters.small_mamba import SmallMamba
 from lens_arith.models.checkpoints import INDEX, Checkpoint
 from lens_arith.models.interface import Strict
+from lens_arith.models.lstm import Lstm, LstmRunner
 from lens_arith.models.native import NativeTransformer
 from lens_arith.models.native_runner import NativeRunner
 from lens_arith.models.runner import Runner
@@ -48,7 +49,8 @@ def pick_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
 
 def build(spec: ModelSpec, seed: int = 0) -> Any:
     """A model of ours, with freshly drawn weights."""
-    return (SmallMamba if spec.architecture.kind == "mamba" else NativeTransformer)(spec, seed)
+    kinds = {"mamba": SmallMamba, "lstm": Lstm}
+    return kinds.get(spec.architecture.kind, NativeTransformer)(spec, seed)
 
 
 def locate(source: PathLike, revision: str | None = None) -> Path | HubModel:
@@ -195,6 +197,8 @@ def task_of(model: Any) -> dict[str, Any]:
 def runner_for(model: Any) -> Runner:
     if isinstance(model, Adapter):
         return AdapterRunner(model)
+    if isinstance(model, Lstm):
+        return LstmRunner(model)
     if isinstance(model, HookedTransformer):
         return NativeRunner(model)
     raise InputError(

@@ -58,6 +58,7 @@ class NativeTransformer(Trained, Strict, HookedTransformer):  # type: ignore[mis
             d_vocab=len(spec.vocab),
             act_fn="silu" if shape.ffn_type == "swiglu" else "gelu",
             gated_mlp=shape.ffn_type != "gelu",
+            attention_dir="bidirectional" if shape.kind == "masked" else "causal",
             normalization_type="LN",
             positional_embedding_type="rotary" if shape.use_rope else "standard",
             rotary_adjacent_pairs=True,

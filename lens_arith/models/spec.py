@@ -12,7 +12,8 @@ from lens_arith.settings import Settings
 
 class Architecture(Settings):
     name: str = "model"
-    kind: Literal["transformer", "mamba"] = "transformer"
+    kind: Literal["transformer", "masked", "mamba", "lstm"] = "transformer"
+    """A "masked" model is the transformer with bidirectional attention."""
     d_model: PositiveInt = 128
     num_layers: PositiveInt = 4
     num_heads: PositiveInt = 4
@@ -26,11 +27,12 @@ class Architecture(Settings):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        transformer_only = {"num_heads", "d_ff", "dropout", "use_rope", "ffn_type"}
-        for key in sorted({"d_state"} if self.kind == "transformer" else transformer_only):
+        attends = self.kind in ("transformer", "masked")
+        unused = [] if attends else ["num_heads", "d_ff", "dropout", "use_rope", "ffn_type"]
+        for key in unused + ["d_state"] * (self.kind != "mamba"):
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise InputError(f"{key} has no meaning for a {self.kind}")
-        if self.kind == "transformer" and self.d_model % (self.num_heads * (1 + self.use_rope)):
+        if attends and self.d_model % (self.num_heads * (1 + self.use_rope)):
             raise InputError(
                 f"d_model {self.d_model} must divide into {self.num_heads} heads"
                 + (" of even size, for RoPE" if self.use_rope else "")

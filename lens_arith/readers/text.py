@@ -1,7 +1,11 @@
 """Text files, however they were saved."""
 
+import gzip
 import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
@@ -21,20 +25,38 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
     return data
 
 
+def _decoded(data: bytes) -> UnicodeDammit:
+    return UnicodeDammit(data or b"\n", user_encodings=["utf-8", "cp1252"])
+
+
 def decode(data: bytes) -> str:
-    return (UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or "") if data else ""
+    return _decoded(data).unicode_markup or ""
+
+
+def stream_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Numbered lines of a file that may be large, or gzipped."""
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            encoding = _decoded(file.read(2**16)).original_encoding
+        with opener(path, "rt", encoding=encoding, errors="replace") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                check_line(line, path, number)
+                yield number, line.removeprefix("\ufeff").rstrip("\n")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def read_lines(path: Path) -> list[str]:
     """The file's lines, without their ends."""
     lines = re.split(r"\r*\n|\r", decode(read_bytes(path)))
     for number, line in enumerate(lines, 1):
-        check_line(line, f"{path}, line {number}")
+        check_line(line, path, number)
     return lines
 
 
-def check_line(line: str, where: str) -> None:
+def check_line(line: str, path: Path, number: int) -> None:
     if len(line) > MAX_LINE:
-        raise InputError(f"{where}: the line is over the limit of 1 MB.")
+        raise InputError(f"{path}, line {number}: the line is over the limit of 1 MB.")
     if "\0" in line:
-        raise InputError(f"{where}: this is not text. It holds a NUL character.")
+        raise InputError(f"{path}, line {number}: this is not text. It holds a NUL character.")

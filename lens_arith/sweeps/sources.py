@@ -1,7 +1,6 @@
 """A sweep's models: a fingerprint of what each is now, and a way to get it to a worker."""
 
 import glob
-import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from lens_arith.errors import InputError
 from lens_arith.models.adapters.hub import HubModel
 from lens_arith.models.checkpoints import INDEX
 from lens_arith.models.loading import load, locate, pick_dtype
-from lens_arith.storage import digest
+from lens_arith.storage import digest, file_hash
 from lens_arith.sweeps.spec import Model
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja")
@@ -59,11 +58,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _fingerprint(path: Path, options: dict[str, Any]) -> str:
-    hashes = []
-    for each in _files(path):
-        with each.open("rb") as file:
-            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digest([hashes, options])
+    return digest([list(map(file_hash, _files(path))), options])
 
 
 def sources(model: Model, base: Path) -> Iterator[Source]:

@@ -82,6 +82,8 @@ class Config(Settings):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
+        if self.model.kind == "masked":
+            raise InputError("a masked model is trained by `lens-arith embed`, not on arithmetic")
         if self.training.num_epochs and not self.data.train_path:
             raise InputError("a generated stream has no epochs: give training.steps")
         return self

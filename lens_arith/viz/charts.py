@@ -107,12 +107,12 @@ def lines(
             colour = COLOURS[names.index(name) % len(COLOURS)]
             mode = "lines+markers" if joined else "markers"
             style = {"mode": mode, "line": {"color": colour}, "error_y": error_bars(rows, value)}
-            add(rows, value, name or text(unit), place, offsetgroup=name, **style)
+            add(rows, value, name or text(unit), place, offsetgroup=f"-{name}", **style)
             for dash, (column, label) in zip(_DASHES, (references or {}).items(), strict=False):
                 line = {"color": GREY, "dash": dash, "width": 1.3}
                 marker = {"symbol": ["line-ew-open", "x-thin-open", "circle-open", "square-open"][_DASHES.index(dash)], "size": 9}
                 mode = "lines" if joined and len(rows) > 1 else "markers"
-                add(rows, column, text(label), place, mode=mode, line=line, marker=marker, offsetgroup=name)
+                add(rows, column, text(label), place, mode=mode, line=line, marker=marker, offsetgroup=f"-{name}")
     figure.update_xaxes(title=text(".".join(x).replace("_", " ")), type="linear" if numeric else "category")
     if numeric and pd.api.types.is_integer_dtype(table[x[0]]) and table[x[0]].abs().max() < 20:
         figure.update_xaxes(dtick=1)

@@ -44,7 +44,8 @@ def _circuitsvis() -> str:
     """Its bundle. Its own helpers would inline that for each figure, and leave tokens unescaped."""
     spec = find_spec("circuitsvis")
     assert spec is not None and spec.origin is not None
-    return (Path(spec.origin).parent / "dist" / "cdn" / "iife.js").read_text(encoding="utf-8")
+    bundle = (Path(spec.origin).parent / "dist" / "cdn" / "iife.js").read_text(encoding="utf-8")
+    return bundle.partition("//# sourceMappingURL")[0].replace("</script", r"<\/script")
 
 
 def _cell(value: Any) -> str:

@@ -1,6 +1,7 @@
 """Load a transformers model from the hub or a folder. No remote code is ever run."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ def _fetching(name: str) -> Iterator[None]:
     logs = transformers.utils.logging
     level, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
-    if Path(name).is_dir():
+    if not sys.stderr.isatty():
         logs.disable_progress_bar()
     try:
         yield

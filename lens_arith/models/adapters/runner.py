@@ -76,12 +76,12 @@ class AdapterRunner(Runner):
             inside = family.out.startswith(family.attention + ".")
             out = blocks[layer].get_submodule(family.out) if inside else torch.nn.Identity()
             attention = blocks[layer].get_submodule(family.attention)
-            wiring.enter_context(replaced(attention, "forward", lambda *_, **__: (out(z.flatten(2)), None)))
+            wiring.enter_context(replaced(attention, "forward", lambda *_, **__: (out(z.flatten(2).contiguous()), None)))
 
     def _narrow(self, wiring: Wiring, block: Any, keep: int, length: int) -> None:
         """Run the last block's output projection and MLP on the kept positions only."""
         for path in filter(None, [self.family.out, self.family.mlp]):
-            wiring.before(block.get_submodule(path), lambda x: x[:, -keep:].contiguous())
+            wiring.before(block.get_submodule(path), lambda x: x[:, -keep:])
             wiring.after(block.get_submodule(path), lambda x: F.pad(x, (0, 0, length - keep, 0)))
 
     def leaving(self, layer: int, resid_post: Float[Tensor, "batch pos d"]) -> Tensor:

@@ -30,7 +30,10 @@ class Wiring(ExitStack):
         self.adapter, self.call = adapter, call
 
     def before(self, module: nn.Module, tap: Tap) -> None:
-        self.enter_context(module.register_forward_pre_hook(lambda _, args: (tap(args[0]), *args[1:])))
+        def hook(_module: Any, args: Any) -> Any:
+            return tap(args[0]).contiguous(), *args[1:]  # GPT-2's projections take nothing else.
+
+        self.enter_context(module.register_forward_pre_hook(hook))
 
     def after(self, module: nn.Module, tap: Tap) -> None:
         def hook(_module: Any, _args: Any, out: Any) -> Any:

@@ -53,10 +53,10 @@ def singly(study: Study) -> None:
     study.ranked = [sites[i] for i in np.argsort(pick["difference"].to_numpy(), kind="stable")]
     rows = {name_of(site): confirm.iloc[sites.index(site)] for site in study.chosen}
     held = {name: row for name, row in rows.items() if row["difference_high"] < 0}
-    picked = f"Of {len(sites)} {noun}s, {listed(list(rows))} stood out on one split"
+    picked = f"Of the {len(sites)}, {noun}s {listed(list(rows))} stood out on one split"
     if held:
         details = "; ".join(
-            f"without {name}, parenthesised change by {study.change(row, 'parenthesised')} and flat by "
+            f"without {noun} {name}, the score on parenthesised expressions changes by {study.change(row, 'parenthesised')} and on flat ones by "
             f"{study.change(row, 'flat')}, a difference of {study.change(row, 'difference')}"
             for name, row in held.items()
         )
@@ -136,7 +136,7 @@ def at_unseen_depth(study: Study) -> None:
     depth = min(example.labels["depth"] for example in deep)
     verdict = "They matter more than any of the random sets" if not rivals else "That does not single them out"
     report.findings.append(
-        f"At depth {depth}, ablating {listed([name_of(s) for s in chosen])} changes the score by "
+        f"At depth {depth}, ablating {study.noun}s {listed([name_of(s) for s in chosen])} changes the score by "
         f"{study.change(effects['chosen'])}, against {study.change(effects['random'])} for as many random "
         f"{study.noun}s. {verdict}: {rivals} of {_RANDOM_SETS} random sets cost at least as much."
     )

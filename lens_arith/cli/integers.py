@@ -1,0 +1,86 @@
+"""`embed`, and the commands that use what it wrote."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import pandas as pd
+
+from lens_arith.cli import options
+from lens_arith.cli.output import Outcome, Output
+from lens_arith.embeddings import vectors as stored
+from lens_arith.embeddings.corpus import Corpus
+from lens_arith.embeddings.methods import Method
+from lens_arith.embeddings.vectors import load_embeddings
+from lens_arith.errors import InputError
+from lens_arith.readers.sequences import read_labels, read_questions, terms_of
+from lens_arith.storage import file_hash, stamp, write_json
+from lens_arith.studies.integers import study, uses
+from lens_arith.studies.report import OWNS
+
+
+def embed(args: Namespace) -> Outcome:
+    method, corpus = Method.parse(options.given(args, *Method.model_fields)), Corpus.read(args.corpus)
+    settings = method.used() | {"corpus": corpus.fingerprint(), "completions": args.completions}
+    settings |= {"vectors": file_hash(Path(args.vectors))} if args.vectors else {}
+    output = Output(args, settings, [*OWNS, *stored.OWNS, study.SCORES, "vectors.txt"])
+    if (outcome := output.reused()) is None:
+        vectors = study.embed(method, corpus, output.folder, lambda: options.device(args), output.begin)
+        report = study.examine(vectors, args.completions, args.seed)
+        report.write(output.folder)
+        scores = {name: Outcome.of(table).records for name, table in report.tables.items()}
+        write_json(output.folder / study.SCORES, stamp("embedding scores", 1) | {"about": vectors.about} | scores)
+        outcome = output.finish(Outcome.of(report.tables["probes"], report.findings))
+    if args.export:
+        load_embeddings(output.folder).save_word2vec(output.folder / "vectors.txt")
+    return outcome
+
+
+def _given(args: Namespace) -> list[int]:
+    if bool(args.integers) == bool(args.file):
+        raise InputError("Give either integers or --file.")
+    return terms_of(" ".join(args.integers))
+
+
+def _listing(records: list[dict]) -> Outcome:
+    """Integers may be too large for a table's columns, so they never go through one."""
+    return Outcome(records, pd.DataFrame(records, dtype=object).to_string(index=False) if records else "There is no evidence to go on.")
+
+
+def neighbours(args: Namespace) -> Outcome:
+    vectors = load_embeddings(args.run)
+    if not args.integers:
+        return Outcome.of(uses.grow_sets(vectors, args.k))
+    found = vectors.neighbours(terms_of(" ".join(args.integers)), k=args.k)
+    return _listing([{"integer": value, "score": round(score, 4)} for value, score in found])
+
+
+def complete(args: Namespace) -> Outcome:
+    terms, vectors = _given(args), load_embeddings(args.run)
+    if args.file:
+        return Outcome.of(uses.score_completions(vectors, read_questions(Path(args.file), analogies=False), args.k))
+    found = vectors.complete(terms, k=args.k)
+    return _listing([{"integer": v, "score": round(s, 4), "evidence": e} for (v, s), e in zip(found, found.evidence, strict=True)])
+
+
+def analogy(args: Namespace) -> Outcome:
+    terms, vectors = _given(args), load_embeddings(args.run)
+    if args.file:
+        return Outcome.of(uses.score_analogies(vectors, read_questions(Path(args.file), analogies=True)))
+    if len(terms) != 3:
+        raise InputError(f"An analogy takes three integers, got {len(terms)}.")
+    return _listing([{"integer": vectors.analogy(*terms, options=args.options and terms_of(" ".join(args.options)))}])
+
+
+def classify(args: Namespace) -> Outcome:
+    if bool(args.keywords) == bool(args.labels):
+        raise InputError("Give either --keywords or --labels.")
+    vectors = load_embeddings(args.run)
+    if args.labels:
+        return Outcome.of(uses.classify(vectors, {args.labels: read_labels(Path(args.labels))}))
+    return Outcome.of(uses.classify(vectors, {word: uses.keyword_labels(vectors._corpus, word) for word in args.keywords}))
+
+
+def compare(args: Namespace) -> Outcome:
+    report = study.compare([Path(run) for run in args.runs])
+    outcome = Outcome.of(report.tables["methods"])
+    return outcome if args.out is None else Output(args, {"runs": args.runs}, OWNS).replace(report.write, outcome)

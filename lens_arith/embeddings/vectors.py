@@ -1,0 +1,164 @@
+"""A run of `lens-arith embed`: its vectors, and what can be asked of them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Float
+from safetensors import SafetensorError
+
+from lens_arith.embeddings.completion import Completer, Completions, combine
+from lens_arith.embeddings.corpus import Corpus
+from lens_arith.embeddings.lookup import SuffixIndex
+from lens_arith.embeddings.methods import NEURAL, NGRAMS, Table
+from lens_arith.embeddings.vocabulary import PIECES, Vocabulary, as_integer, pieces_of
+from lens_arith.errors import InputError, warn
+from lens_arith.storage import PathLike, atomic, read_stamped, stamp, write_bytes, write_json
+
+VERSION = 1
+INDEX = "embeddings.json"
+OWNS = (INDEX, "vectors.safetensors", "suffixes.safetensors", "corpus.safetensors", "corpus-values.txt", "corpus-names.json.gz", "model")
+Vector = Float[np.ndarray, " dim"]
+
+
+class NoVectorError(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def _integers(values: Any, k: int = 1) -> list[int]:
+    many = isinstance(values, Iterable) and not isinstance(values, str)
+    found = [as_integer(value) for value in (values if many else [values])]
+    if not found or k < 1:
+        raise InputError("Give at least one integer, and a k of at least 1.")
+    return found
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, KeyError, ValueError, SafetensorError) as error:
+        raise InputError(f"The embeddings in {folder} are damaged: {error}") from None
+
+
+class Embeddings:
+    def __init__(self, folder: Path, table: Table, about: dict[str, Any]) -> None:
+        self._folder, self._table, self.about = folder, table, about
+        self.integers = table.vocabulary.integers
+        self._rows = {value: row for row, value in enumerate(self.integers)}
+
+    def __len__(self) -> int:
+        return len(self.integers)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.integers)
+
+    def __contains__(self, value: object) -> bool:
+        composes = self._table.ngrams is not None or self._table.vocabulary.digits
+        return isinstance(value, int | np.integer) and (composes or value in self._rows)
+
+    def __getitem__(self, value: int) -> Vector:
+        value, table = as_integer(value), self._table
+        if value in self._rows:
+            return table.vectors[self._rows[value]].copy()
+        if table.ngrams is not None:
+            from gensim.models.fasttext import ft_ngram_hashes
+
+            return table.ngrams[ft_ngram_hashes(str(value), *NGRAMS, len(table.ngrams))].mean(0)
+        if table.vocabulary.digits:
+            return table.vectors[[len(self) + PIECES.index(piece) for piece in pieces_of(value)]].mean(0)
+        raise NoVectorError(
+            f"{value} has no vector: it is not among this run's {len(self):,} integers. "
+            "--method fasttext and --unknown digits give every integer one."
+        )
+
+    @cached_property
+    def _directions(self) -> Float[np.ndarray, "integer dim"]:
+        return _unit(self._table.vectors[: len(self)])
+
+    def _nearest(self, target: Vector, k: int, without: list[int]) -> list[tuple[int, float]]:
+        cosines = self._directions @ _unit(target)
+        best = np.argsort(-cosines, kind="stable")[: k + len(without)]
+        return [(self.integers[i], float(cosines[i])) for i in best if self.integers[i] not in without][:k]
+
+    def neighbours(self, seeds: int | Iterable[int], *, k: int = 10) -> list[tuple[int, float]]:
+        """The `k` other integers with the greatest cosine to the seeds' mean direction."""
+        given = _integers(seeds, k)
+        return self._nearest(_unit(np.stack([self[seed] for seed in given])).mean(0), k, given)
+
+    def analogy(self, a: int, b: int, c: int, *, options: Iterable[int] | None = None) -> int:
+        """`a` is to `b` as `c` is to the integer, or the option, nearest to b - a + c."""
+        given = _integers([a, b, c])
+        target = np.array([-1, 1, 1]) @ _unit(np.stack([self[value] for value in given]))
+        if options is None:
+            return self._nearest(target, 1, given)[0][0]
+        return max(sorted(_integers(options)), key=lambda option: _unit(self[option]) @ target)
+
+    def complete(self, terms: Iterable[int], *, k: int = 5) -> Completions:
+        """Up to `k` guesses at the next term. The list's `evidence` says what each rests on."""
+        given = _integers(terms, k)
+        if self._completer.model and (rare := [term for term in given if term not in self]):
+            warn(f"{rare[0]} has no vector, so the model reads it as UNK. The other evidence is exact.")
+        return combine(self._completer.evidence(given), k)
+
+    def save_word2vec(self, path: PathLike) -> None:
+        """Write word2vec's text format, which gensim opens."""
+        vectors = self._table.vectors[: len(self)]
+        line = "%d" + " %.8g" * vectors.shape[1] + "\n"
+        with atomic(Path(path)) as scratch, scratch.open("w", encoding="ascii") as file:
+            file.write(f"{len(self)} {vectors.shape[1]}\n")
+            file.writelines(line % (value, *row.tolist()) for value, row in zip(self, vectors, strict=True))
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        with _reading(self._folder):
+            return Corpus.load(self._folder)
+
+    @cached_property
+    def _completer(self) -> Completer:
+        with _reading(self._folder):
+            orders = safetensors.numpy.load_file(self._folder / "suffixes.safetensors")
+        indexes = [SuffixIndex(self._corpus, differences=d, order=orders[name]) for name, d in _INDEXES.items()]
+        return Completer(indexes[0], indexes[1], self._predictor())
+
+    def _predictor(self) -> Any:
+        if self.about["settings"]["method"] not in NEURAL:
+            return None
+        from lens_arith.embeddings.neural import next_terms
+        from lens_arith.models.loading import load
+
+        return next_terms(load(self._folder / "model", device="cpu"), self._table.vocabulary)
+
+
+_INDEXES = {"terms": False, "differences": True}
+
+
+def save_embeddings(folder: Path, table: Table, corpus: Corpus, about: dict[str, Any]) -> Embeddings:
+    """The index is written last, so a folder that has one is whole."""
+    indexes = {name: SuffixIndex(corpus, differences=d) for name, d in _INDEXES.items()}
+    arrays = {"vectors": table.vectors} | ({} if table.ngrams is None else {"ngrams": table.ngrams})
+    corpus.save(folder)
+    write_bytes(folder / "vectors.safetensors", safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()}))
+    write_bytes(folder / "suffixes.safetensors", safetensors.numpy.save({k: index.order for k, index in indexes.items()}))
+    words = {"digits": table.vocabulary.digits, "integers": " ".join(map(str, table.vocabulary.integers))}
+    write_json(folder / INDEX, stamp("embeddings", VERSION) | {"about": about} | words)
+    saved = Embeddings(folder, table, about)
+    saved._corpus, saved._completer = corpus, Completer(indexes["terms"], indexes["differences"], saved._predictor())
+    return saved
+
+
+def load_embeddings(path: PathLike) -> Embeddings:
+    """Open the folder that `lens-arith embed` wrote."""
+    folder = Path(path)
+    index = read_stamped(folder / INDEX, "embeddings", VERSION)
+    with _reading(folder):
+        vocabulary = Vocabulary(list(map(int, index["integers"].split())), index["digits"])
+        return Embeddings(folder, Table(vocabulary, **safetensors.numpy.load_file(folder / "vectors.safetensors")), index["about"])

@@ -1,0 +1,122 @@
+"""Integer sequences: the OEIS's files, b-files, one sequence a line, and test questions."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lens_arith.errors import InputError, quoted
+from lens_arith.readers import tables
+from lens_arith.readers.text import stream_lines
+from lens_arith.readers.typing_habits import readings
+from lens_arith.tasks.expressions import MAX_DIGITS
+
+_NAME = re.compile(r'[\s"]*([A-Za-z][\w-]*)[\s",;:]')
+_CLEAN = re.compile(r"[-0-9, ]*")
+_BETWEEN = re.compile(r'[\s,;|"\[\]{}()\u2026]+|\.\.\.')
+
+
+def integer(cell: Any) -> int:
+    numbers = readings(cell)
+    if len(numbers) != 1 or numbers[0] != numbers[0].to_integral_value():
+        raise InputError(f"{quoted(str(cell))} is not an integer.")
+    if "e" in str(cell).lower() and abs(numbers[0]) >= 10**11:
+        raise InputError(f"{cell!r} has lost digits, as a spreadsheet's large numbers do.")
+    return int(numbers[0])
+
+
+def terms_of(text: str) -> list[int]:
+    if _CLEAN.fullmatch(text) and len(text) <= MAX_DIGITS:
+        try:
+            return list(map(int, text.replace(",", " ").split()))
+        except ValueError:
+            pass  # Let `integer` name the term.
+    # Where semicolons or tabs part the terms, a comma is inside one: 2,0;3,0.
+    parted = re.search(r"\d\s*[;\t]\s*\S*\d", text)
+    return [integer(term) for term in (re.split(r'[;\t"]', text) if parted else _BETWEEN.split(text)) if term.strip()]
+
+
+def read_sequences(path: Path) -> Iterator[tuple[str, list[int]]]:
+    """Yield (id, terms) from a file, or from each b-file in a folder. Without ids, lines count."""
+    if path.is_dir():
+        files = sorted(path.glob("b[0-9]*.txt*"))
+        if not files:
+            raise InputError(f"The folder {path} holds no b-files, such as b000045.txt.")
+        yield from chain.from_iterable(map(read_sequences, files))
+        return
+    lines = _lines(path)
+    first = list(islice(lines, 5))
+    named = re.match(r"b(\d{6})\b", path.name)
+    indexed = all(len(terms) == 2 and terms[0] == first[0][2][0] + i for i, (_, _, terms) in enumerate(first))
+    if not (named or (indexed and len(first) == 5)):
+        yield from ((name or str(number), terms) for number, name, terms in chain(first, lines))
+        return
+    values: list[int] = []
+    for number, _, terms in chain(first, lines):
+        if len(terms) != 2 or terms[0] != first[0][2][0] + len(values):
+            raise InputError(f"{path}, line {number}: a b-file's line is the next index, then its term.")
+        values.append(terms[1])
+    yield (f"A{named[1]}" if named else path.stem), values
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str, list[int]]]:
+    for number, line in stream_lines(path):
+        text = line.partition("#")[0]
+        name = _NAME.match(text)
+        try:
+            terms = [] if text.lower().startswith("sep=") else terms_of(text[name.end() :] if name else text)
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+        if name and not terms:
+            raise InputError(f"{path}, line {number}: {name[1]} has no terms.")
+        if terms:
+            yield number, name[1] if name else "", terms
+
+
+def read_names(corpus: Path) -> dict[str, str]:
+    """From the `names` file beside the corpus, if there is one."""
+    path = next((p for name in ("names.gz", "names") if (p := corpus.parent / name).is_file()), None)
+    lines = (line.partition(" ") for _, line in (stream_lines(path) if path else ()))
+    return {key: name.strip() for key, _, name in lines if name and key != "#"}
+
+
+class Question(NamedTuple):
+    terms: list[int]
+    answer: int
+    options: list[int]
+
+
+def _records(path: Path, columns: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def no_header(_: list[str]) -> Any:
+        raise InputError(f"{path} needs a header with the columns {', '.join(columns)}.")
+
+    records = tables.read_table(path, columns[-1:], no_header)
+    if not records:
+        raise InputError(f"{path} has no rows under its header.")
+    for record in records:
+        cells = {tables.column_key(name): cell for name, cell in record.cells.items()}
+        if missing := [column for column in columns if column not in cells]:
+            raise InputError(f"{record.where}: there is no {missing[0]!r}.")
+        yield record.where, cells
+
+
+def read_questions(path: Path, *, analogies: bool) -> list[Question]:
+    """Completions have `Prompt` and `Gold answer`; analogies `a`, `b`, `c` and wrong options."""
+    questions = []
+    for where, cells in _records(path, [*("abc" if analogies else ["prompt"]), "gold answer"]):
+        try:
+            terms = [integer(cells[key]) for key in "abc"] if analogies else terms_of(str(cells["prompt"]))
+            wrong = [integer(cell) for key, cell in cells.items() if key.startswith("incorrect")]
+            answer = integer(cells["gold answer"])
+            if not terms:
+                raise InputError("the prompt has no terms.")
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        questions.append(Question(terms, answer, sorted({answer, *wrong}) if wrong else []))
+    return questions
+
+
+def read_labels(path: Path) -> dict[str, str]:
+    """A table with the columns `id` and `label`."""
+    return {str(cells["id"]).strip(): str(cells["label"]).strip() for _, cells in _records(path, ["id", "label"])}

@@ -1,0 +1,1 @@
+"""The integer study: what do vectors learned from sequences know about numbers?"""

@@ -1,0 +1,53 @@
+"""What a release stored must open in every later one. The fixtures are never regenerated."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+import zoo
+
+import lens_arith as la
+from lens_arith.studies.rounding.store import read_chunk
+
+
+def test_results_survive_saving(tmp_path):
+    examples = [la.Example(f"{n}+1=", n + 1, {"n": (0, 1)}, {"odd": bool(n % 2)}) for n in range(20)]
+    model, options = zoo.small("native"), {"positions": ["n", -1], "per_position": True, "layers": 0}
+    for result in (
+        la.ablate(model, examples[:3], site=["head", "mlp_out"], by="odd", metric="log_prob", **options),
+        la.probe(model, examples[:12], examples[12:], label="odd", site="head", **options),
+    ):
+        result.save(tmp_path / "result.json")
+        loaded = la.load_result(tmp_path / "result.json")
+        pd.testing.assert_frame_equal(loaded.table, result.table, check_exact=True)
+        pd.testing.assert_frame_equal(loaded.per_example, result.per_example, check_exact=True)
+        assert loaded.provenance == result.provenance
+        assert {k: p.coef_.tolist() for k, p in loaded.probes.items()} == {k: p.coef_.tolist() for k, p in result.probes.items()}
+        assert loaded.plot().data and "<table>" in loaded._repr_html_()
+    assert set(result.provenance) == {"analysis", "model", "data", "seed", "settings", "versions"}
+
+
+def test_version_1_checkpoint_and_result(fixtures):
+    """The result was computed from the checkpoint when both were stored."""
+    stored = la.load_result(fixtures / "result-v1.json")
+    examples = [la.Example(row.prompt, row.answer) for row in stored.per_example.itertuples()]
+    now = la.evaluate(la.load(fixtures / "checkpoint-v1"), examples, metric="log_prob")
+    assert now.per_example["value"].tolist() == pytest.approx(stored.per_example["value"].tolist(), abs=1e-4)
+
+
+def test_version_1_sweep(fixtures, tmp_path, cli):
+    folder = shutil.copytree(fixtures / "sweep-v1", tmp_path / "sweep")
+    status, out, _ = cli("report", folder, "--json")
+    assert (status, json.loads(out)) == (0, [{"analysis": "ablate", "jobs": 2}])
+
+
+def test_version_1_activation_store(fixtures):
+    assert read_chunk(fixtures / "activations-v1.safetensors", "last.0").shape == (10, 8)
+
+
+def test_a_newer_version_is_refused_by_name(fixtures, tmp_path):
+    newer = json.loads((fixtures / "result-v1.json").read_text()) | {"version": 2}
+    (tmp_path / "new.json").write_text(json.dumps(newer))
+    with pytest.raises(la.InputError, match="new.json has result format version 2"):
+        la.load_result(tmp_path / "new.json")

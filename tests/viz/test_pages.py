@@ -1,0 +1,32 @@
+import string
+
+import zoo
+
+import lens_arith as la
+from lens_arith.studies.report import Report
+from lens_arith.viz.page import Section, Table
+
+MARKUP = "</script><b>"
+
+
+def test_attention_is_interactive_offline_and_shows_markup_as_text(tmp_path, browse):
+    model = la.wrap(zoo.stock(d_vocab=101), vocab=[MARKUP, *string.printable])
+    la.attention(model, f"1{MARKUP}2=", layers=0).save(tmp_path / "page.html")
+    page = browse(tmp_path / "page.html")
+    page.get_by_text("0.0 Zoomed").wait_for()
+    page.locator(".attention").get_by_text("0.2", exact=True).click()
+    page.get_by_text("0.2 Zoomed").wait_for()
+    assert page.locator("code").inner_text() == f"1{MARKUP}2="
+    assert page.locator("b").count() == 0
+
+
+def test_labels_and_model_names_stay_text(tmp_path, browse):
+    examples = [la.Example(e.prompt, e.answer, {}, {"kind": MARKUP + str(i % 2)}) for i, e in enumerate(zoo.PROBLEMS)]
+    model = zoo.native(name=MARKUP)
+    results = [la.evaluate(model, examples, by="kind"), la.ablate(model, examples, by="kind")]
+    blocks = [*(result.plot() for result in results), Table(MARKUP, results[0].table, open=True)]
+    Report(MARKUP, MARKUP, [MARKUP], [Section(MARKUP, blocks)]).write(tmp_path)
+    page = browse(tmp_path / "report.html")
+    assert page.locator(".gtitle").first.text_content() == f"Accuracy: {MARKUP}"
+    assert page.locator(".xtick").first.text_content() == page.locator("td").first.inner_text() == f"{MARKUP}0"
+    assert page.locator("b").count() == 0
