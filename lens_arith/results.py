@@ -82,7 +82,9 @@ def load_result(path: PathLike) -> Result:
     """Open what `Result.save` wrote."""
     stored = read_stamped(Path(path), "result", VERSION)
     try:
-        result = Result(_frame(stored["table"]), _frame(stored["per_example"]), stored["provenance"])
+        result = Result(
+            _frame(stored["table"]), _frame(stored["per_example"]), stored["provenance"]
+        )
         for key, arrays in stored["probes"]:
             from lens_arith.linear import estimator
 

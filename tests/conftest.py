@@ -10,7 +10,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
@@ -66,7 +70,10 @@ def browse():
             page.set_default_timeout(120_000)
             page.on("pageerror", lambda error: faults.append(str(error)))
             page.on("console", lambda m: m.type == "error" and faults.append(m.text))
-            page.on("request", lambda r: r.url.startswith(("file:", "data:", "blob:")) or faults.append(r.url))
+            page.on(
+                "request",
+                lambda r: r.url.startswith(("file:", "data:", "blob:")) or faults.append(r.url),
+            )
             page.goto(path.as_uri())
             return page
 

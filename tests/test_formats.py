@@ -12,10 +12,17 @@ from lens_arith.studies.rounding.store import read_chunk
 
 
 def test_results_survive_saving(tmp_path):
-    examples = [la.Example(f"{n}+1=", n + 1, {"n": (0, 1)}, {"odd": bool(n % 2)}) for n in range(20)]
-    model, options = zoo.small("native"), {"positions": ["n", -1], "per_position": True, "layers": 0}
+    examples = [
+        la.Example(f"{n}+1=", n + 1, {"n": (0, 1)}, {"odd": bool(n % 2)}) for n in range(20)
+    ]
+    model, options = (
+        zoo.small("native"),
+        {"positions": ["n", -1], "per_position": True, "layers": 0},
+    )
     for result in (
-        la.ablate(model, examples[:3], site=["head", "mlp_out"], by="odd", metric="log_prob", **options),
+        la.ablate(
+            model, examples[:3], site=["head", "mlp_out"], by="odd", metric="log_prob", **options
+        ),
         la.probe(model, examples[:12], examples[12:], label="odd", site="head", **options),
     ):
         result.save(tmp_path / "result.json")
@@ -23,7 +30,9 @@ def test_results_survive_saving(tmp_path):
         pd.testing.assert_frame_equal(loaded.table, result.table, check_exact=True)
         pd.testing.assert_frame_equal(loaded.per_example, result.per_example, check_exact=True)
         assert loaded.provenance == result.provenance
-        assert {k: p.coef_.tolist() for k, p in loaded.probes.items()} == {k: p.coef_.tolist() for k, p in result.probes.items()}
+        assert {k: p.coef_.tolist() for k, p in loaded.probes.items()} == {
+            k: p.coef_.tolist() for k, p in result.probes.items()
+        }
         assert loaded.plot().data and "<table>" in loaded._repr_html_()
     assert set(result.provenance) == {"analysis", "model", "data", "seed", "settings", "versions"}
 
@@ -33,7 +42,9 @@ def test_version_1_checkpoint_and_result(fixtures):
     stored = la.load_result(fixtures / "result-v1.json")
     examples = [la.Example(row.prompt, row.answer) for row in stored.per_example.itertuples()]
     now = la.evaluate(la.load(fixtures / "checkpoint-v1"), examples, metric="log_prob")
-    assert now.per_example["value"].tolist() == pytest.approx(stored.per_example["value"].tolist(), abs=1e-4)
+    assert now.per_example["value"].tolist() == pytest.approx(
+        stored.per_example["value"].tolist(), abs=1e-4
+    )
 
 
 def test_version_1_sweep(fixtures, tmp_path, cli):

@@ -42,5 +42,8 @@ def _clustered(rng):
 @pytest.mark.parametrize("draw", [_difference, _ratio, _clustered])
 def test_intervals_cover_the_truth_95_times_in_100(draw):
     rng = np.random.default_rng(0)
-    covered = [estimate.low <= truth <= estimate.high for estimate, truth in (draw(rng) for _ in range(1500))]
+    covered = [
+        estimate.low <= truth <= estimate.high
+        for estimate, truth in (draw(rng) for _ in range(1500))
+    ]
     assert 0.93 < np.mean(covered) < 0.975

@@ -19,9 +19,19 @@ _PLAIN = _SIZE | {"num_attention_heads": 4, "max_position_embeddings": 64}
 _WIDE = _PLAIN | {"intermediate_size": 10}
 # Fewer key heads than query heads, and a head size that is not d_model / n_heads.
 _GROUPED = _WIDE | {"num_key_value_heads": 2, "head_dim": 10}
-_WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_WINDOWED = {
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
 _GEMMA = _GROUPED | _WINDOWED | {"query_pre_attn_scalar": 7}
-_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
 CONFIGS = {
     "gpt2": lambda: hf.GPT2Config(**_PLAIN, n_inner=10, scale_attn_by_inverse_layer_idx=True),
     "gptj": lambda: hf.GPTJConfig(**_PLAIN, n_inner=10, rotary_dim=4),
@@ -44,8 +54,16 @@ NATIVE = {
 }
 STOCK = {
     "stock": {},
-    "stock-grouped": {"n_key_value_heads": 2, "positional_embedding_type": "rotary", "parallel_attn_mlp": True},
-    "stock-attention-only": {"attn_only": True, "normalization_type": None, "positional_embedding_type": "shortformer"},
+    "stock-grouped": {
+        "n_key_value_heads": 2,
+        "positional_embedding_type": "rotary",
+        "parallel_attn_mlp": True,
+    },
+    "stock-attention-only": {
+        "attn_only": True,
+        "normalization_type": None,
+        "positional_embedding_type": "shortformer",
+    },
     "stock-alibi": {"positional_embedding_type": "alibi", "use_attn_result": True},
 }
 ALL = [*NATIVE, *STOCK, *CONFIGS]
@@ -88,7 +106,9 @@ def stock(**changes):
 
 def native(seed=0, **changes):
     shape = Architecture(**{"d_model": 24, "num_layers": 3, "num_heads": 4, "d_ff": 10} | changes)
-    return build(ModelSpec(architecture=shape, vocab=VOCAB, text=TextFormat(bos="<BOS>", eos="<EOS>")), seed)
+    return build(
+        ModelSpec(architecture=shape, vocab=VOCAB, text=TextFormat(bos="<BOS>", eos="<EOS>")), seed
+    )
 
 
 @cache

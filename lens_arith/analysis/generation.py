@@ -17,7 +17,11 @@ _DEFAULT_TOKENS = 16
 
 
 def generate(
-    model: Any, prompts: Examples, *, max_new_tokens: int | None = None, batch_size: int | None = None
+    model: Any,
+    prompts: Examples,
+    *,
+    max_new_tokens: int | None = None,
+    batch_size: int | None = None,
 ) -> list[str]:
     """The new text for each prompt, up to the end token.
 

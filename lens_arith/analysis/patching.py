@@ -53,14 +53,22 @@ def patch(
     if not callable(metric):
         check_choice("metric", metric, ("logit_diff", *NAMES))
     if metric == "logit_diff" and by == ANSWER_TOKEN:
-        raise InputError('Two answers have no tokens in common: use metric="log_prob" with by="answer_token".')
+        raise InputError(
+            'Two answers have no tokens in common: use metric="log_prob" with by="answer_token".'
+        )
     runner, sources, receivers = runner_for(model), as_examples(clean), as_examples(corrupted)
     answers = _answers(sources, receivers, target)
     prepared(runner, sources)
-    receivers = [replace(r, labels={**s.labels, **r.labels}) for s, r in zip(sources, receivers, strict=True)]
+    receivers = [
+        replace(r, labels={**s.labels, **r.labels}) for s, r in zip(sources, receivers, strict=True)
+    ]
     prepared(runner, receivers, by)
     wanted = _pairs(runner, sources, receivers, answers)
-    rivals = _pairs(runner, sources, receivers, [r.answer for r in receivers]) if metric == "logit_diff" else []
+    rivals = (
+        _pairs(runner, sources, receivers, [r.answer for r in receivers])
+        if metric == "logit_diff"
+        else []
+    )
     rows, placeholder = [row for row, _ in wanted + rivals], Donated([])
     keys, cells = zip(*selection.cells(runner, rows, placeholder), strict=True)
     _check_spans(wanted, cells)
@@ -83,10 +91,18 @@ def patch(
 def _answers(
     clean: list[Example], corrupted: list[Example], target: Sequence[str] | None
 ) -> list[str | None]:
-    answers = [e.answer for e in clean] if target is None else [target] if isinstance(target, str) else [*map(str, target)]
+    answers = (
+        [e.answer for e in clean]
+        if target is None
+        else [target]
+        if isinstance(target, str)
+        else [*map(str, target)]
+    )
     for name, items in ("corrupted", corrupted), ("target", answers):
         if len(items) != len(clean):
-            raise InputError(f"clean has {len(clean)} items and {name} has {len(items)}: they must pair up.")
+            raise InputError(
+                f"clean has {len(clean)} items and {name} has {len(items)}: they must pair up."
+            )
     return list(answers)
 
 
@@ -122,7 +138,11 @@ def _check_spans(pairs: Sequence[Pair], cells: Sequence[Cell]) -> None:
 
 
 def _sweep_pairs(
-    runner: Runner, pairs: Sequence[Pair], cells: Sequence[Cell], metric: Metric, batch_size: int | None
+    runner: Runner,
+    pairs: Sequence[Pair],
+    cells: Sequence[Cell],
+    metric: Metric,
+    batch_size: int | None,
 ) -> np.ndarray:
     """Each cell's scores, then the corrupted run's, then the clean run's."""
     edit = Donated([donor.ids for _, donor in pairs])
@@ -138,12 +158,19 @@ def _sweep_pairs(
 
 
 def _logit_difference(
-    wanted: list[Pair], rivals: list[Pair], cells: int, run: Callable[[list[Pair], Metric], np.ndarray]
+    wanted: list[Pair],
+    rivals: list[Pair],
+    cells: int,
+    run: Callable[[list[Pair], Metric], np.ndarray],
 ) -> np.ndarray:
     if bare := next((row for row, _ in wanted + rivals if not row.targets), None):
-        raise InputError(f'"logit_diff" needs both answers, and the pair with {quoted(bare.example.prompt)} lacks one.')
+        raise InputError(
+            f'"logit_diff" needs both answers, and the pair with {quoted(bare.example.prompt)} lacks one.'
+        )
     # Answers that feed the model the same tokens, as one-token answers do, share a run.
-    alike = np.array([(a.ids, b.ids) == (c.ids, d.ids) for (a, b), (c, d) in zip(wanted, rivals, strict=True)])
+    alike = np.array(
+        [(a.ids, b.ids) == (c.ids, d.ids) for (a, b), (c, d) in zip(wanted, rivals, strict=True)]
+    )
     scores = np.empty((cells + 2, len(wanted), 1))
     once, twice = np.nonzero(alike)[0], np.nonzero(~alike)[0]
     if len(once):

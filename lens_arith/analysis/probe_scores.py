@@ -32,8 +32,12 @@ class Problem:
 
     def fit(self, features: Features, key: Any, *, shuffled: bool = False) -> Any:
         """`shuffled` gives the control task: the same labels, dealt out at random."""
-        labels = np.random.default_rng(self.seed).permutation(self.train) if shuffled else self.train
-        arrays = remembered([key, shuffled], lambda: linear.fit(features, labels, classify=self.classify))
+        labels = (
+            np.random.default_rng(self.seed).permutation(self.train) if shuffled else self.train
+        )
+        arrays = remembered(
+            [key, shuffled], lambda: linear.fit(features, labels, classify=self.classify)
+        )
         return linear.estimator(arrays)
 
     def guess(self) -> Targets:

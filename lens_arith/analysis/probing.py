@@ -71,14 +71,20 @@ def probe(
         classify = _classifies(samples.labels, label, kind)
         held = samples.owners >= len(fitting)
         labels = samples.labels if classify else samples.labels.astype(float)
-        problem = Problem(labels[~held], labels[held], samples.owners[held] - len(fitting), classify, seed)
+        problem = Problem(
+            labels[~held], labels[held], samples.owners[held] - len(fitting), classify, seed
+        )
         features = {k: samples.read(r, sites, pool, batch_size) for k, r in runners.items()}
         for component in sites:
             key = key_of(component) | ({} if place is None else {"position": place})
             own = {name: read[component] for name, read in features.items()}
             fitted = {name: problem.fit(x[~held], [key, name]) for name, x in own.items()}
             control = problem.fit(own["value"][~held], key, shuffled=True)
-            predictions = {"value": None, "baseline": problem.guess(), "control": control.predict(own["value"][held])}
+            predictions = {
+                "value": None,
+                "baseline": problem.guess(),
+                "control": control.predict(own["value"][held]),
+            }
             predictions |= {name: fitted[name].predict(x[held]) for name, x in own.items()}
             probes[tuple(key.values()) if len(key) > 1 else component.layer] = fitted["value"]
             for value, members in groups.items():
@@ -87,9 +93,15 @@ def probe(
                 summaries.append(summary)
                 details.append(detail)
     settings = {"label": label, "site": site, "positions": named, "per_position": per_position}
-    settings |= {"pool": None if per_char else pool, "by": by, "metric": "accuracy" if classify else "R²"}
+    settings |= {
+        "pool": None if per_char else pool,
+        "by": by,
+        "metric": "accuracy" if classify else "R²",
+    }
     settings |= {"train": data_hash([row.example for row in fitting])}
-    result = assemble(keys, summaries, details, examples, provenance("probe", runner, examples, seed, **settings))
+    result = assemble(
+        keys, summaries, details, examples, provenance("probe", runner, examples, seed, **settings)
+    )
     result.probes = probes
     return result
 
@@ -150,7 +162,9 @@ class _Samples:
     per_char: bool
 
     @classmethod
-    def of(cls, rows: Sequence[Row], label: str, positions: Positions, per_char: bool) -> "_Samples":
+    def of(
+        cls, rows: Sequence[Row], label: str, positions: Positions, per_char: bool
+    ) -> "_Samples":
         picks, labels, owners = [], [], []
         for index, row in enumerate(rows):
             own, values = locate(row, positions), [row.example.label(label)]
@@ -158,7 +172,9 @@ class _Samples:
                 ends = {at: end for at, (start, end) in enumerate(row.char_ranges()) if start < end}
                 own = [at for at in own if at in ends]
                 if not own:
-                    raise InputError(f"Those positions hold no character of {quoted(row.example.prompt)}.")
+                    raise InputError(
+                        f"Those positions hold no character of {quoted(row.example.prompt)}."
+                    )
                 values = [values[0][ends[at] - 1] for at in own]
             picks.append(own)
             labels += values
@@ -171,10 +187,14 @@ class _Samples:
         layers = list(dict.fromkeys(site.layer for site in sites))
         parts = {
             index: picked if self.per_char else POOLS[pool](picked)[None].clone()
-            for index, picked in stream(runner, self.rows, self.picks, sites[0].kind, layers, batch_size)
+            for index, picked in stream(
+                runner, self.rows, self.picks, sites[0].kind, layers, batch_size
+            )
         }
         whole = torch.cat([parts[index] for index in range(len(self.rows))]).numpy()
         return {
-            site: whole[:, layers.index(site.layer), slice(None) if site.unit is None else site.unit].reshape(len(whole), -1)
+            site: whole[
+                :, layers.index(site.layer), slice(None) if site.unit is None else site.unit
+            ].reshape(len(whole), -1)
             for site in sites
         }

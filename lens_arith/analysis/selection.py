@@ -26,7 +26,11 @@ def indices(name: str, given: Indices, count: int) -> list[int]:
 
 
 def components_of(
-    runner: Runner, kind: str, layers: Indices = None, heads: Indices = None, neurons: Indices = None
+    runner: Runner,
+    kind: str,
+    layers: Indices = None,
+    heads: Indices = None,
+    neurons: Indices = None,
 ) -> list[Site]:
     """Each layer, or each head or neuron of each layer."""
     unit, narrowed = runner.layout(kind).unit, {"head": heads, "neuron": neurons}
@@ -36,7 +40,9 @@ def components_of(
     units: list[dict[str, Any]] = [{}]
     if unit:
         units = [{unit: i} for i in indices(f"{unit}s", narrowed[unit], runner.units[kind])]
-    sites = [Site(kind, at, **own) for at in indices("layers", layers, runner.n_layers) for own in units]
+    sites = [
+        Site(kind, at, **own) for at in indices("layers", layers, runner.n_layers) for own in units
+    ]
     for site in sites:
         runner.hook_name(site)
     return sites
@@ -135,7 +141,9 @@ class Selection:
             kept.setdefault((site.kind, site.layer, site.unit), []).append(site.positions)
         cell = []
         for site in sites:
-            spared = [p for unit in {site.unit, None} for p in kept.get((site.kind, site.layer, unit), [])]
+            spared = [
+                p for unit in {site.unit, None} for p in kept.get((site.kind, site.layer, unit), [])
+            ]
             if None not in spared:
                 cell.append(Target(site, edit, tuple(p for own in spared for p in own) or None))
         return cell

@@ -26,7 +26,11 @@ def provenance(
     analysis: str, runner: Runner, examples: Sequence[Example], seed: int | None, **settings: Any
 ) -> dict[str, Any]:
     def plain(value: Any) -> Any:
-        return f"function {getattr(value, '__name__', type(value).__name__)}" if callable(value) else value.tolist()
+        return (
+            f"function {getattr(value, '__name__', type(value).__name__)}"
+            if callable(value)
+            else value.tolist()
+        )
 
     return {
         "analysis": analysis,
@@ -93,7 +97,9 @@ def recovered(scores: Mapping[str, Sample]) -> tuple[dict[str, float], Mapping[s
         )
     spread = intervals.paired(scores["clean"], baseline)
     if spread.low < 0 < spread.high:
-        warn("The clean and corrupted runs differ by less than chance, so normalised values are unstable.")
+        warn(
+            "The clean and corrupted runs differ by less than chance, so normalised values are unstable."
+        )
     share = intervals.ratio(scores["value"] - baseline, gap)
     row = share.columns() | {"n": len(gap)} | Estimate(0.0, 0.0, 0.0).columns("baseline")
     row |= share.columns("effect") | Estimate(1.0, 1.0, 1.0).columns("clean")
@@ -143,7 +149,9 @@ def tabulate(
     all_keys, summaries, details = [], [], []
     for key, own in zip(keys, values, strict=True):
         for group, members, columns in groups:
-            scores = {name: array[members, columns] for name, array in {"value": own, **shared}.items()}
+            scores = {
+                name: array[members, columns] for name, array in {"value": own, **shared}.items()
+            }
             summary, detail = summarise(scores)
             all_keys.append(key | group)
             summaries.append(summary)

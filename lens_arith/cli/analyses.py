@@ -39,10 +39,14 @@ def _examples(args: Namespace) -> tuple[Any, list[Example]]:
     return model, examples or la.tasks.arithmetic(args.n, seed=args.seed, **_task(args, model))
 
 
-def _run(args: Namespace, analysis: Callable[..., Result], model: Any, *data: Any, **settings: Any) -> Outcome:
+def _run(
+    args: Namespace, analysis: Callable[..., Result], model: Any, *data: Any, **settings: Any
+) -> Outcome:
     if args.out is None:
         return Outcome.of(analysis(model, *data, **settings).table)
-    plain = {k: data_hash(v) if k == "reference" else v for k, v in settings.items() if k != "batch_size"}
+    plain = {
+        k: data_hash(v) if k == "reference" else v for k, v in settings.items() if k != "batch_size"
+    }
     known = {"model": options.identity(model), "data": [data_hash(part) for part in data]}
     output = Output(args, known | plain, OWNS)
     if earlier := output.reused():
@@ -50,7 +54,9 @@ def _run(args: Namespace, analysis: Callable[..., Result], model: Any, *data: An
     result = analysis(model, *data, **settings)
     title, _ = describe(result.provenance["analysis"], result.provenance["settings"])
     blocks = [result.plot(), Table("The figures, with 95% intervals", result.table, open=True)]
-    report = Report(title, about(result.provenance), [], [Section("", blocks)], {args.command: result})
+    report = Report(
+        title, about(result.provenance), [], [Section("", blocks)], {args.command: result}
+    )
     report.tables["per_example"] = result.per_example
     return output.replace(report.write, Outcome.of(result.table))
 
@@ -62,7 +68,10 @@ def evaluate(args: Namespace) -> Outcome:
         return _run(args, la.evaluate, model, examples, **settings)
     if len(args.layers or ()) != len(args.heads or ()):
         raise InputError("--ablate-layer and --ablate-head go together, one head for each layer.")
-    sites = [la.Site("head", layer, head=head) for layer, head in zip(args.layers, args.heads, strict=True)]
+    sites = [
+        la.Site("head", layer, head=head)
+        for layer, head in zip(args.layers, args.heads, strict=True)
+    ]
     return _run(args, la.ablate, model, examples, components=sites, method="zero", **settings)
 
 
@@ -82,19 +91,35 @@ def patch(args: Namespace) -> Outcome:
         pairs = _corrupted(options.examples(args.data) or [], args.change, args.seed)
     model = options.model(args)
     if not (args.clean or args.data):
-        pairs = la.tasks.arithmetic_pairs(args.n, change=args.change, seed=args.seed, **_task(args, model))
-    return _run(args, la.patch, model, *pairs, **options.given(args, "metric", "normalize", *_SITES, *_COMMON))
+        pairs = la.tasks.arithmetic_pairs(
+            args.n, change=args.change, seed=args.seed, **_task(args, model)
+        )
+    return _run(
+        args,
+        la.patch,
+        model,
+        *pairs,
+        **options.given(args, "metric", "normalize", *_SITES, *_COMMON),
+    )
 
 
-def _corrupted(examples: list[Example], change: str, seed: int) -> tuple[list[Example], list[Example]]:
+def _corrupted(
+    examples: list[Example], change: str, seed: int
+) -> tuple[list[Example], list[Example]]:
     pairs = []
     for example in examples:
         if "equals" not in example.spans:
-            raise InputError(f"{quoted(example.prompt)} is not arithmetic: use --clean and --corrupted.")
-        if other := next(variants(example.prompt[:-1], change, random.Random(f"{seed}/{example.prompt}")), None):
+            raise InputError(
+                f"{quoted(example.prompt)} is not arithmetic: use --clean and --corrupted."
+            )
+        if other := next(
+            variants(example.prompt[:-1], change, random.Random(f"{seed}/{example.prompt}")), None
+        ):
             pairs.append(with_changed_span(example, to_example(parse(other))))
     if len(pairs) < len(examples):
-        warn(f"{len(examples) - len(pairs)} of {len(examples)} examples are left out: no change of {change} alters their value.")
+        warn(
+            f"{len(examples) - len(pairs)} of {len(examples)} examples are left out: no change of {change} alters their value."
+        )
     return [clean for clean, _ in pairs], [corrupted for _, corrupted in pairs]
 
 
@@ -103,7 +128,10 @@ def probe(args: Namespace) -> Outcome:
     if train is None and args.data is None:
         train = la.tasks.arithmetic(args.n, split="train", seed=args.seed, **_task(args, model))
     elif train is None:
-        halves = [[e for e in test if int(digest([args.seed, e.prompt]), 16) % 2 == side] for side in (0, 1)]
+        halves = [
+            [e for e in test if int(digest([args.seed, e.prompt]), 16) % 2 == side]
+            for side in (0, 1)
+        ]
         train, test = halves
     settings = options.given(args, "label", "pool", "kind", "untrained", "seed", *_SITES, *_COMMON)
     return _run(args, la.probe, model, train, test, **settings)
@@ -115,7 +143,13 @@ def attention(args: Namespace) -> Outcome:
     view = la.attention(model, **settings)
     strongest = view.patterns[:, -1].argmax(-1)
     rows = [
-        {"layer": layer, "head": head, "last_token_attends_to": view.tokens[at], "position": at, "weight": pattern[-1, at]}
+        {
+            "layer": layer,
+            "head": head,
+            "last_token_attends_to": view.tokens[at],
+            "position": at,
+            "weight": pattern[-1, at],
+        }
         for (layer, head), at, pattern in zip(view.heads, strongest, view.patterns, strict=True)
     ]
     return output.replace(partial(_save_view, view), Outcome.of(pd.DataFrame(rows)))

@@ -19,16 +19,24 @@ from lens_arith.studies.report import OWNS
 
 
 def embed(args: Namespace) -> Outcome:
-    method, corpus = Method.parse(options.given(args, *Method.model_fields)), Corpus.read(args.corpus)
+    method, corpus = (
+        Method.parse(options.given(args, *Method.model_fields)),
+        Corpus.read(args.corpus),
+    )
     settings = method.used() | {"corpus": corpus.fingerprint(), "completions": args.completions}
     settings |= {"vectors": file_hash(Path(args.vectors))} if args.vectors else {}
     output = Output(args, settings, [*OWNS, *stored.OWNS, study.SCORES, "vectors.txt"])
     if (outcome := output.reused()) is None:
-        vectors = study.embed(method, corpus, output.folder, lambda: options.device(args), output.begin)
+        vectors = study.embed(
+            method, corpus, output.folder, lambda: options.device(args), output.begin
+        )
         report = study.examine(vectors, args.completions, args.seed)
         report.write(output.folder)
         scores = {name: Outcome.of(table).records for name, table in report.tables.items()}
-        write_json(output.folder / study.SCORES, stamp("embedding scores", 1) | {"about": vectors.about} | scores)
+        write_json(
+            output.folder / study.SCORES,
+            stamp("embedding scores", 1) | {"about": vectors.about} | scores,
+        )
         outcome = output.finish(Outcome.of(report.tables["probes"], report.findings))
     if args.export:
         load_embeddings(output.folder).save_word2vec(output.folder / "vectors.txt")
@@ -43,7 +51,12 @@ def _given(args: Namespace) -> list[int]:
 
 def _listing(records: list[dict]) -> Outcome:
     """Integers may be too large for a table's columns, so they never go through one."""
-    return Outcome(records, pd.DataFrame(records, dtype=object).to_string(index=False) if records else "There is no evidence to go on.")
+    return Outcome(
+        records,
+        pd.DataFrame(records, dtype=object).to_string(index=False)
+        if records
+        else "There is no evidence to go on.",
+    )
 
 
 def neighbours(args: Namespace) -> Outcome:
@@ -57,18 +70,37 @@ def neighbours(args: Namespace) -> Outcome:
 def complete(args: Namespace) -> Outcome:
     terms, vectors = _given(args), load_embeddings(args.run)
     if args.file:
-        return Outcome.of(uses.score_completions(vectors, read_questions(Path(args.file), analogies=False), args.k))
+        return Outcome.of(
+            uses.score_completions(
+                vectors, read_questions(Path(args.file), analogies=False), args.k
+            )
+        )
     found = vectors.complete(terms, k=args.k)
-    return _listing([{"integer": v, "score": round(s, 4), "evidence": e} for (v, s), e in zip(found, found.evidence, strict=True)])
+    return _listing(
+        [
+            {"integer": v, "score": round(s, 4), "evidence": e}
+            for (v, s), e in zip(found, found.evidence, strict=True)
+        ]
+    )
 
 
 def analogy(args: Namespace) -> Outcome:
     terms, vectors = _given(args), load_embeddings(args.run)
     if args.file:
-        return Outcome.of(uses.score_analogies(vectors, read_questions(Path(args.file), analogies=True)))
+        return Outcome.of(
+            uses.score_analogies(vectors, read_questions(Path(args.file), analogies=True))
+        )
     if len(terms) != 3:
         raise InputError(f"An analogy takes three integers, got {len(terms)}.")
-    return _listing([{"integer": vectors.analogy(*terms, options=args.options and terms_of(" ".join(args.options)))}])
+    return _listing(
+        [
+            {
+                "integer": vectors.analogy(
+                    *terms, options=args.options and terms_of(" ".join(args.options))
+                )
+            }
+        ]
+    )
 
 
 def classify(args: Namespace) -> Outcome:
@@ -77,10 +109,18 @@ def classify(args: Namespace) -> Outcome:
     vectors = load_embeddings(args.run)
     if args.labels:
         return Outcome.of(uses.classify(vectors, {args.labels: read_labels(Path(args.labels))}))
-    return Outcome.of(uses.classify(vectors, {word: uses.keyword_labels(vectors._corpus, word) for word in args.keywords}))
+    return Outcome.of(
+        uses.classify(
+            vectors, {word: uses.keyword_labels(vectors._corpus, word) for word in args.keywords}
+        )
+    )
 
 
 def compare(args: Namespace) -> Outcome:
     report = study.compare([Path(run) for run in args.runs])
     outcome = Outcome.of(report.tables["methods"])
-    return outcome if args.out is None else Output(args, {"runs": args.runs}, OWNS).replace(report.write, outcome)
+    return (
+        outcome
+        if args.out is None
+        else Output(args, {"runs": args.runs}, OWNS).replace(report.write, outcome)
+    )

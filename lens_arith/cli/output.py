@@ -56,7 +56,9 @@ class Output:
                     "Choose another --out, or replace it with --force."
                 )
             if found := self._files(self.owns):
-                raise InputError(f"{found[0]} exists. Choose another --out, or replace it with --force.")
+                raise InputError(
+                    f"{found[0]} exists. Choose another --out, or replace it with --force."
+                )
 
     def _files(self, patterns: Sequence[str]) -> list[Path]:
         inside = (p for p in patterns if ".." not in p and not Path(p).is_absolute())
@@ -98,4 +100,7 @@ class Output:
         found = (p for path in self._files(self.owns) for p in (path, *path.rglob("*")))
         files = sorted(path.relative_to(self.folder).as_posix() for path in found)
         record = {"settings": self.settings, "owns": self.owns, "files": files}
-        write_json(self.folder / RECORD, stamp("run", VERSION) | record | {"outcome": outcome and asdict(outcome)})
+        write_json(
+            self.folder / RECORD,
+            stamp("run", VERSION) | record | {"outcome": outcome and asdict(outcome)},
+        )

@@ -19,12 +19,14 @@ def demo(args: Namespace) -> Outcome:
     if earlier := output.reused():
         return earlier
     report = arithmetic_study(model, examples, args.n, args.seed)
-    return output.replace(report.write, Outcome.of(report.results["accuracy"].table, report.findings))
+    return output.replace(
+        report.write, Outcome.of(report.results["accuracy"].table, report.findings)
+    )
 
 
 def rounding(args: Namespace) -> Outcome:
-    from lens_arith.studies.rounding.study import RoundingStudy
     from lens_arith.studies.rounding.design import Design
+    from lens_arith.studies.rounding.study import RoundingStudy
 
     design = Design.from_options(**options.given(args, *Design.model_fields))
     loading = options.loading(args)
@@ -32,7 +34,9 @@ def rounding(args: Namespace) -> Outcome:
     settings = {"models": study.names, "loading": loading | {"device": None}, **design.model_dump()}
     # The store is keyed by its content, so it outlives --force and serves later runs.
     output = Output(args, settings, [*OWNS, "results.json"])
-    report, original = study.run(Path(args.store or Path(args.out) / "activations"), args.batch_size)
+    report, original = study.run(
+        Path(args.store or Path(args.out) / "activations"), args.batch_size
+    )
 
     def write(folder: Path) -> None:
         report.write(folder)

@@ -34,7 +34,11 @@ def sweep(args: Namespace) -> Outcome:
 
         connection = connect(args.workers, args.scheduler)
     # A cluster's workers pick their own device, which this machine need not have.
-    device = (args.device or ("cuda" if args.gpu_only else None)) if args.scheduler else options.device(args)
+    device = (
+        (args.device or ("cuda" if args.gpu_only else None))
+        if args.scheduler
+        else options.device(args)
+    )
     with connection as client:
         table, failures = run_jobs(spec, jobs, Path(args.out), client, device, args.csv, args.force)
     for failure in failures:

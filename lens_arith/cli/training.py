@@ -17,7 +17,9 @@ from lens_arith.viz.page import Section, Table, about, render
 
 
 def data(args: Namespace) -> Outcome:
-    changes = options.given(args, "operands", "n_operands", "answers", "operators", "redundant", "digits")
+    changes = options.given(
+        args, "operands", "n_operands", "answers", "operators", "redundant", "digits"
+    )
     if args.min_depth is not None or args.max_depth is not None:
         low, high = getattr(task_for(args.preset), "depth", (0, 0))
         low = low if args.min_depth is None else args.min_depth
@@ -31,12 +33,20 @@ def data(args: Namespace) -> Outcome:
         return earlier
     splits = {split: task.sample(size, split, args.seed) for split, size in sizes.items()}
     shown = {s: [e.prompt + str(e.answer) for e in examples[:3]] for s, examples in splits.items()}
-    table = pd.DataFrame([{"file": f"{s}.jsonl", "n": sizes[s], "first": "  ".join(shown[s])} for s in SPLITS])
+    table = pd.DataFrame(
+        [{"file": f"{s}.jsonl", "n": sizes[s], "first": "  ".join(shown[s])} for s in SPLITS]
+    )
 
     def write(folder: Path) -> None:
         for split, examples in splits.items():
-            write_text(folder / f"{split}.jsonl", "".join(json.dumps(to_record(e)) + "\n" for e in examples))
-        section = Section("", [f"Preset {args.preset}, seed {args.seed}: {task}.", Table("Files", table, open=True)])
+            write_text(
+                folder / f"{split}.jsonl",
+                "".join(json.dumps(to_record(e)) + "\n" for e in examples),
+            )
+        section = Section(
+            "",
+            [f"Preset {args.preset}, seed {args.seed}: {task}.", Table("Files", table, open=True)],
+        )
         write_text(folder / "report.html", render("Generated data", [], [section]))
 
     return output.replace(write, Outcome.of(table))
@@ -51,7 +61,9 @@ def train(args: Namespace) -> Outcome:
     config = read_config(args.config)
     changes = options.given(args, "steps", "batch_size", "precision", "snapshots")
     training = config.training.but(**changes, **({"num_epochs": None} if args.steps else {}))
-    run = ArithmeticRun(config.but(training=training, **options.given(args, "seed")), options.device(args))
+    run = ArithmeticRun(
+        config.but(training=training, **options.given(args, "seed")), options.device(args)
+    )
     owns = ["checkpoint.json", "weights-*.safetensors", "state-*.safetensors", "snapshots", *OWNS]
     output = Output(args, run.recipe["config"] | {"examples": run.recipe["data"]}, owns)
     if earlier := output.reused():
@@ -59,11 +71,17 @@ def train(args: Namespace) -> Outcome:
     output.begin()
     curve = pd.DataFrame(run.fit(output.folder))
     report = Report(f"Training {config.model.name}", tables={"learning_curve": curve})
-    report.findings.append(f"Trained for {curve['step'].iloc[-1]:,} steps, on {curve['examples'].iloc[-1]:,} examples.")
+    report.findings.append(
+        f"Trained for {curve['step'].iloc[-1]:,} steps, on {curve['examples'].iloc[-1]:,} examples."
+    )
     for name in (name for name in ("val", "test") if name in run.sets):
         result = report.results[name] = evaluate(run.model, run.sets[name])
-        report.findings.append(f"Whole answers right on the {name} set: {quote(result.table.iloc[0])}.")
+        report.findings.append(
+            f"Whole answers right on the {name} set: {quote(result.table.iloc[0])}."
+        )
         report.about = about(result.provenance)
-    report.sections.append(Section("Learning curve", [*learning_curve(curve), Table("The curve", curve)]))
+    report.sections.append(
+        Section("Learning curve", [*learning_curve(curve), Table("The curve", curve)])
+    )
     report.write(output.folder)
     return output.finish(Outcome.of(curve, report.findings))

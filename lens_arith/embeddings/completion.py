@@ -45,7 +45,9 @@ class Completer:
     def baseline(self, terms: Sequence[int], k: int) -> list[int]:
         """What most often followed the longest matching suffix, then the shorter ones."""
         matches = self.terms.matches(terms, _BASELINE_SUFFIX)
-        return list(dict.fromkeys(value for _, votes in matches[::-1] for value in ranked(votes, k)))[:k]
+        return list(
+            dict.fromkeys(value for _, votes in matches[::-1] for value in ranked(votes, k))
+        )[:k]
 
     def evidence(self, terms: list[int]) -> dict[str, Scores]:
         rules: Scores = defaultdict(float)
@@ -67,5 +69,7 @@ def combine(evidence: Mapping[str, Scores], k: int) -> Completions:
             total[value] += _WEIGHTS[source] * score
     best, whole = ranked(total, k), sum(total.values())
     completions = Completions((value, total[value] / whole) for value in best)
-    completions.evidence = [max(evidence, key=lambda s: _WEIGHTS[s] * evidence[s].get(value, 0)) for value in best]
+    completions.evidence = [
+        max(evidence, key=lambda s: _WEIGHTS[s] * evidence[s].get(value, 0)) for value in best
+    ]
     return completions

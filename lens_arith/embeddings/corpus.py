@@ -26,7 +26,10 @@ _HELD_OUT_ONE_IN = 20
 
 def is_held_out(terms: Sequence[int]) -> bool:
     """Many sequences begin alike, so those that do are kept on the same side."""
-    return xxhash.xxh3_64_intdigest(",".join(map(str, terms[:PREFIX])).encode()) % _HELD_OUT_ONE_IN == 0
+    return (
+        xxhash.xxh3_64_intdigest(",".join(map(str, terms[:PREFIX])).encode()) % _HELD_OUT_ONE_IN
+        == 0
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,9 @@ class Corpus:
     names: list[str]
 
     @classmethod
-    def of(cls, sequences: Iterable[tuple[str, list[int]]], origin: str, names: dict[str, str]) -> "Corpus":
+    def of(
+        cls, sequences: Iterable[tuple[str, list[int]]], origin: str, names: dict[str, str]
+    ) -> "Corpus":
         places: dict[int, int] = defaultdict(count().__next__)
         terms, starts, held, ids = array("i"), [0], [], []
         for name, own in sequences:
@@ -53,7 +58,15 @@ class Corpus:
             raise InputError(f"{origin} holds no sequences.")
         if all(held):
             held = [False] * len(held)
-        return cls(origin, list(places), np.array(terms), np.array(starts), np.array(held), ids, [names.get(i, "") for i in ids])
+        return cls(
+            origin,
+            list(places),
+            np.array(terms),
+            np.array(starts),
+            np.array(held),
+            ids,
+            [names.get(i, "") for i in ids],
+        )
 
     @classmethod
     def read(cls, source: str | None) -> "Corpus":
@@ -63,7 +76,11 @@ class Corpus:
 
             made = {f"G{i}": named for i, named in enumerate(classic_sequences(), 1)}
             names = {key: name for key, (name, _) in made.items()}
-            return cls.of(((key, terms) for key, (_, terms) in made.items()), "a generated corpus of classic families", names)
+            return cls.of(
+                ((key, terms) for key, (_, terms) in made.items()),
+                "a generated corpus of classic families",
+                names,
+            )
         path = oeis.download() if source == "oeis" else Path(source)
         return cls.of(read_sequences(path), path.name, read_names(path))
 
@@ -71,7 +88,10 @@ class Corpus:
         return len(self.ids)
 
     def sequence(self, index: int) -> list[int]:
-        return [self.values[place] for place in self.terms[self.starts[index] : self.starts[index + 1]]]
+        return [
+            self.values[place]
+            for place in self.terms[self.starts[index] : self.starts[index + 1]].tolist()
+        ]
 
     @cached_property
     def owners(self) -> Int[np.ndarray, " term"]:
@@ -87,7 +107,18 @@ class Corpus:
         return " ".join(map(str, self.values)).encode()
 
     def fingerprint(self) -> str:
-        return digest([digest(part) for part in (self._text, self.terms.tobytes(), self.starts.tobytes(), self.ids, self.names)])
+        return digest(
+            [
+                digest(part)
+                for part in (
+                    self._text,
+                    self.terms.tobytes(),
+                    self.starts.tobytes(),
+                    self.ids,
+                    self.names,
+                )
+            ]
+        )
 
     def save(self, folder: Path) -> None:
         arrays = {"terms": self.terms, "starts": self.starts, "held_out": self.held_out}
@@ -100,4 +131,6 @@ class Corpus:
     def load(cls, folder: Path) -> "Corpus":
         about = json.loads(gzip.decompress((folder / "corpus-names.json.gz").read_bytes()))
         values = list(map(int, (folder / "corpus-values.txt").read_bytes().split()))
-        return cls(values=values, **about, **safetensors.numpy.load_file(folder / "corpus.safetensors"))
+        return cls(
+            values=values, **about, **safetensors.numpy.load_file(folder / "corpus.safetensors")
+        )

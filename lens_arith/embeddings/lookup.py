@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 from jaxtyping import Int
@@ -23,57 +23,71 @@ def _keys(last: np.ndarray, before: np.ndarray) -> np.ndarray:
 
 
 class SuffixIndex:
-    def __init__(self, corpus: Corpus, *, differences: bool, order: Int[np.ndarray, " place"] | None = None) -> None:
+    def __init__(
+        self, corpus: Corpus, *, differences: bool, order: Int[np.ndarray, " place"] | None = None
+    ) -> None:
         """`order` is that of an index that was saved."""
         self.corpus, self.differences = corpus, differences
         remainders = np.array([value % _PRIME for value in corpus.values], np.int64)[corpus.terms]
         self.firsts = np.zeros(len(remainders) + 1, bool)
         self.firsts[corpus.starts] = True
         if differences:
-            remainders = np.where(self.firsts[:-1], _BEFORE_START, np.diff(remainders, prepend=0) % _PRIME)
+            remainders = np.where(
+                self.firsts[:-1], _BEFORE_START, np.diff(remainders, prepend=0) % _PRIME
+            )
         self.symbols = remainders
         if order is None:
             # A place is the last term of a context: one that has a next term, in a training sequence.
             (order,) = np.nonzero(~self.firsts[1:] & ~corpus.held_out[corpus.owners])
-            order = order[np.argsort(_keys(remainders[order], remainders[order - 1]))].astype(np.int32)
+            order = order[np.argsort(_keys(remainders[order], remainders[order - 1]))].astype(
+                np.int32
+            )
         self.order, self.keys = order, _keys(remainders[order], remainders[order - 1])
-        self._after_one = lru_cache(maxsize=4096)(self._followers_of_one)
+        # Short suffixes such as 0, 0 have a great many places, and are asked for again and again.
+        self._narrowed = lru_cache(maxsize=4096)(self._narrow)
 
     def _between(self, low: np.uint64, high: np.uint64) -> np.ndarray:
-        return self.order[np.searchsorted(self.keys, low) : np.searchsorted(self.keys, high, "right")]
+        return self.order[
+            np.searchsorted(self.keys, low) : np.searchsorted(self.keys, high, "right")
+        ]
 
     def _followers(self, places: np.ndarray) -> Counter[int]:
         """The commonest next terms, or next differences."""
         values, terms = self.corpus.values, self.corpus.terms
-        _, first, counts = np.unique(self.symbols[places + 1], return_index=True, return_counts=True)
+        following = self.symbols[places + 1]
+        symbols, counts = np.unique(following, return_counts=True)
         found: Counter[int] = Counter()
         for i in np.argsort(-counts, kind="stable")[:20]:
-            at = places[first[i]]
+            at = places[np.argmax(following == symbols[i])]
             found[values[terms[at + 1]] - values[terms[at]] * self.differences] = int(counts[i])
         return found
 
-    def _followers_of_one(self, symbol: int) -> Counter[int]:
-        key = _keys(np.array([symbol]), np.array([0]))[0]
-        places = self._between(key, key | np.uint64(2**32 - 1))
-        return self._followers(places[self.symbols[places] == symbol])
+    def _narrow(self, symbols: tuple[int, ...]) -> tuple[np.ndarray, Counter[int]]:
+        """The places where this suffix ends, and what followed there."""
+        back = len(symbols) - 1
+        key = _keys(np.array(symbols[-1:]), np.array(symbols[-2:-1] or [0]))[0]
+        if back < 2:
+            places = self._between(key, key if back else key | np.uint64(2**32 - 1))
+            places = places[self.symbols[places] == symbols[-1]]
+        else:
+            places = self._narrowed(symbols[1:])[0]
+        if back:
+            places = places[
+                ~self.firsts[places - back + 1] & (self.symbols[places - back] == symbols[0])
+            ]
+        return places, self._followers(places)
 
     def matches(self, terms: Sequence[int], longest: int) -> list[tuple[list[int], Counter[int]]]:
         """For each matching suffix, shortest first: it, and how often each next term followed."""
-        context = ([b - a for a, b in pairwise(terms)] if self.differences else list(terms))[-longest:]
-        symbols = np.array([value % _PRIME for value in reversed(context)], np.int64)
-        found = [self._after_one(int(symbols[0]))] if context else []
-        if len(context) > 1:
-            key = _keys(symbols[:1], symbols[1:2])[0]
-            places = self._between(key, key)
-            places = places[self.symbols[places] == symbols[0]]
-            for back in range(1, len(context)):
-                places = places[~self.firsts[places - back + 1] & (self.symbols[places - back] == symbols[back])]
-                if not len(places):
-                    break
-                found.append(self._followers(places))
+        context = ([b - a for a, b in pairwise(terms)] if self.differences else list(terms))[
+            -longest:
+        ]
+        symbols = tuple(value % _PRIME for value in context)
+        found = takewhile(
+            bool, (self._narrowed(symbols[-n:])[1] for n in range(1, len(symbols) + 1))
+        )
         shift = terms[-1] * self.differences
         return [
             (context[-length:], Counter({value + shift: n for value, n in votes.items()}))
             for length, votes in enumerate(found, 1)
-            if votes
         ]

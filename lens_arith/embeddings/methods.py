@@ -48,7 +48,9 @@ class Method(Settings):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if unused := self.model_fields_set - _USES[self.method] - {"method", "seed"}:
-            raise InputError(f"--{min(unused).replace('_', '-')} has no meaning for --method {self.method}")
+            raise InputError(
+                f"--{min(unused).replace('_', '-')} has no meaning for --method {self.method}"
+            )
         needed = {"model": "model", "file": "vectors"}.get(self.method)
         if needed and getattr(self, needed) is None:
             raise InputError(f"--method {self.method} needs --{needed}")
@@ -79,7 +81,9 @@ def lsa(method: Method, corpus: Corpus) -> Table:
     vocabulary = method.vocabulary(corpus)
     sequences = list(vocabulary.training_sequences(corpus))
     ids, ends = np.concatenate(sequences), np.cumsum([0, *map(len, sequences)])
-    counts = sparse.csr_array((np.ones(len(ids), np.float32), ids, ends), (len(sequences), len(vocabulary.tokens)))
+    counts = sparse.csr_array(
+        (np.ones(len(ids), np.float32), ids, ends), (len(sequences), len(vocabulary.tokens))
+    )
     counts.sum_duplicates()
     counts.data[:] = 1
     counts = counts if vocabulary.digits else counts[:, :-1]
@@ -96,21 +100,40 @@ def word2vec(method: Method, corpus: Corpus) -> Table:
     from gensim.models import FastText, Word2Vec
 
     vocabulary = method.vocabulary(corpus)
-    tokens, sequences = np.array(vocabulary.tokens, object), list(vocabulary.training_sequences(corpus))
+    tokens, sequences = (
+        np.array(vocabulary.tokens, object),
+        list(vocabulary.training_sequences(corpus)),
+    )
 
     class Sentences:
         def __iter__(self) -> Iterator[list[str]]:
             # gensim would cut a longer sentence short.
-            return (tokens[ids[at : at + 10_000]].tolist() for ids in sequences for at in range(0, len(ids), 10_000))
+            return (
+                tokens[ids[at : at + 10_000]].tolist()
+                for ids in sequences
+                for at in range(0, len(ids), 10_000)
+            )
 
-    settings = {"vector_size": method.dim, "sg": 1, "min_count": 1, "epochs": method.epochs, "seed": method.seed, "workers": 1}
+    settings = {
+        "vector_size": method.dim,
+        "sg": 1,
+        "min_count": 1,
+        "epochs": method.epochs,
+        "seed": method.seed,
+        "workers": 1,
+    }
     if method.method == "fasttext":
         buckets = min(200_000, 20 * len(tokens))
-        learned = FastText(Sentences(), min_n=NGRAMS[0], max_n=NGRAMS[1], bucket=buckets, **settings).wv
+        learned = FastText(
+            Sentences(), min_n=NGRAMS[0], max_n=NGRAMS[1], bucket=buckets, **settings
+        ).wv
     else:
         learned = Word2Vec(Sentences(), **settings).wv
     # A digit piece that never occurred adds nothing to a number.
-    vectors = [learned[t] if t in learned.key_to_index else np.zeros(method.dim, np.float32) for t in tokens]
+    vectors = [
+        learned[t] if t in learned.key_to_index else np.zeros(method.dim, np.float32)
+        for t in tokens
+    ]
     return Table(vocabulary, np.stack(vectors), getattr(learned, "vectors_ngrams", None))
 
 
@@ -119,10 +142,17 @@ def from_model(method: Method, corpus: Corpus, device: str | None) -> Table:
     from lens_arith.analysis.reading import activations
     from lens_arith.models.loading import load
 
-    vocabulary = Vocabulary(list(dict.fromkeys([*method.vocabulary(corpus).integers, *range(2001)])), False)
+    vocabulary = Vocabulary(
+        list(dict.fromkeys([*method.vocabulary(corpus).integers, *range(2001)])), False
+    )
     examples = [Example(f" {n}", None, {"n": (1, 1 + len(str(n)))}) for n in vocabulary.integers]
     model = load(str(method.model), device=device)
-    return Table(vocabulary, activations(model, examples, layers=method.layer, positions="n", pool=method.pool)[:, 0].numpy())
+    return Table(
+        vocabulary,
+        activations(model, examples, layers=method.layer, positions="n", pool=method.pool)[
+            :, 0
+        ].numpy(),
+    )
 
 
 def from_file(path: Path) -> Table:
@@ -135,10 +165,14 @@ def from_file(path: Path) -> Table:
         try:
             vector = np.array(rest, np.float32)
         except ValueError:
-            raise InputError(f"{path}, line {number}: {quoted(line)} is not a word and its numbers.") from None
+            raise InputError(
+                f"{path}, line {number}: {quoted(line)} is not a word and its numbers."
+            ) from None
         size = len(next(iter(found.values()), vector))
         if len(vector) != size or not size or not np.isfinite(vector).all() or int(word) in found:
-            raise InputError(f"{path}, line {number}: expected a new word and {size or 'its'} finite numbers.")
+            raise InputError(
+                f"{path}, line {number}: expected a new word and {size or 'its'} finite numbers."
+            )
         found[int(word)] = vector
     if len(found) < 2:
         raise InputError(f"{path} has vectors for fewer than two integers.")

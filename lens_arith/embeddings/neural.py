@@ -30,35 +30,66 @@ def untrained(kind: str, vocabulary: Vocabulary, dim: int, seed: int, device: st
         heads = max(count for count in (1, 2, 4, 5) if dim % (2 * count) == 0)
         shape |= {"num_heads": heads, "d_ff": 3 * dim}
     vocab = [*vocabulary.tokens, "<BOS>", "<MASK>"]
-    spec = ModelSpec(architecture=Architecture.parse(shape), vocab=vocab, text=TextFormat(bos="<BOS>"))
+    spec = ModelSpec(
+        architecture=Architecture.parse(shape), vocab=vocab, text=TextFormat(bos="<BOS>")
+    )
     return place_model(build(spec, seed), pick_device(device))
 
 
 def _windows(corpus: Corpus, vocabulary: Vocabulary, masked: bool, seed: int) -> Stream:
     """Half the windows begin where a sequence does, and half anywhere."""
     bos, mask = len(vocabulary.tokens), len(vocabulary.tokens) + 1
-    text = np.concatenate([part for ids in vocabulary.training_sequences(corpus) for part in ([bos], ids)])
+    text = np.concatenate(
+        [part for ids in vocabulary.training_sequences(corpus) for part in ([bos], ids)]
+    )
     (starts,) = np.nonzero(text == bos)
 
     def batch(step: int) -> list[Group]:
         rng = np.random.default_rng([seed, step])
         length = rng.integers(_CONTEXT // 3, _CONTEXT + 1)
-        firsts = np.concatenate([rng.choice(starts, _BATCH // 2), rng.integers(len(text), size=_BATCH // 2)])
-        window = torch.from_numpy(text.take(firsts[:, None] + np.arange(length + 1), mode="wrap")).long()
+        firsts = np.concatenate(
+            [rng.choice(starts, _BATCH // 2), rng.integers(len(text), size=_BATCH // 2)]
+        )
+        window = torch.from_numpy(
+            text.take(firsts[:, None] + np.arange(length + 1), mode="wrap")
+        ).long()
         if not masked:
             return [Group(window[:, :-1], window[:, 1:].masked_fill(window[:, 1:] == bos, IGNORED))]
-        hidden = torch.from_numpy(rng.random((_BATCH, length)) < _MASKED_SHARE) & (window[:, :-1] != bos)
-        return [Group(window[:, :-1].masked_fill(hidden, mask), window[:, :-1].masked_fill(~hidden, IGNORED))]
+        hidden = torch.from_numpy(rng.random((_BATCH, length)) < _MASKED_SHARE) & (
+            window[:, :-1] != bos
+        )
+        return [
+            Group(
+                window[:, :-1].masked_fill(hidden, mask),
+                window[:, :-1].masked_fill(~hidden, IGNORED),
+            )
+        ]
 
     return batch
 
 
-def train(model: Any, corpus: Corpus, vocabulary: Vocabulary, steps: int, seed: int, out: Path) -> Trainer:
-    optimizer = Optimizer(name="muon", lr=1e-2, weight_decay=0.05, betas=(0.9, 0.99), warmup_steps=min(50, steps // 10))
-    settings = Training(steps=steps, batch_size=_BATCH, eval_interval=max(1, steps // 15), optimizer=optimizer)
+def train(
+    model: Any, corpus: Corpus, vocabulary: Vocabulary, steps: int, seed: int, out: Path
+) -> Trainer:
+    optimizer = Optimizer(
+        name="muon",
+        lr=1e-2,
+        weight_decay=0.05,
+        betas=(0.9, 0.99),
+        warmup_steps=min(50, steps // 10),
+    )
+    settings = Training(
+        steps=steps, batch_size=_BATCH, eval_interval=max(1, steps // 15), optimizer=optimizer
+    )
     runner = runner_for(model)
-    recipe = {"training": settings.model_dump(mode="json"), "corpus": corpus.fingerprint(), "seed": seed}
-    trainer = Trainer(runner, _windows(corpus, vocabulary, not runner.causal, seed), settings, out, recipe)
+    recipe = {
+        "training": settings.model_dump(mode="json"),
+        "corpus": corpus.fingerprint(),
+        "seed": seed,
+    }
+    trainer = Trainer(
+        runner, _windows(corpus, vocabulary, not runner.causal, seed), settings, out, recipe
+    )
     trainer.fit(steps, seed, dict)
     return trainer
 
@@ -73,6 +104,9 @@ def next_terms(model: Any, vocabulary: Vocabulary) -> Callable[[list[int]], dict
         with runner.inference():
             chances = runner.unembed(runner.run(torch.tensor([ids]), keep=1))[0, 0].softmax(-1)
         top = chances[:known].topk(min(20, known))
-        return {vocabulary.integers[i]: p for i, p in zip(top.indices.tolist(), top.values.tolist(), strict=True)}
+        return {
+            vocabulary.integers[i]: p
+            for i, p in zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        }
 
     return predict

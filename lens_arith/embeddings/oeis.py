@@ -20,11 +20,15 @@ CREDIT = "Sequence data: The On-Line Encyclopedia of Integer Sequences, © The O
 
 def download() -> Path:
     """The cached `stripped.gz`, with `names.gz` beside it. `LENS_ARITH_OEIS_URL` names a mirror."""
-    folder = Path(os.environ.get("LENS_ARITH_CACHE") or platformdirs.user_cache_dir("lens-arith"), "oeis")
+    folder = Path(
+        os.environ.get("LENS_ARITH_CACHE") or platformdirs.user_cache_dir("lens-arith"), "oeis"
+    )
     print(CREDIT, file=sys.stderr)
     for name in "names.gz", "stripped.gz":
         if not (folder / name).exists():
-            _fetch(f"{os.environ.get('LENS_ARITH_OEIS_URL', 'https://oeis.org')}/{name}", folder / name)
+            _fetch(
+                f"{os.environ.get('LENS_ARITH_OEIS_URL', 'https://oeis.org')}/{name}", folder / name
+            )
     return folder / "stripped.gz"
 
 

@@ -18,7 +18,11 @@ class Shape(NamedTuple):
 
     def row(self, terms: Sequence[int], n: int) -> list[int]:
         row = [terms[n - i] * n**k for i in range(self.order + 1) for k in range(self.degree + 1)]
-        return row + [n**k for k in range(self.free)] + [(-1) ** n * n**k for k in range(self.alternating)]
+        return (
+            row
+            + [n**k for k in range(self.free)]
+            + [(-1) ** n * n**k for k in range(self.alternating)]
+        )
 
 
 _SHAPES = [
@@ -61,7 +65,10 @@ def _fit(shape: Shape, terms: Sequence[int]) -> tuple[float, list[list[int]]]:
             for i, (rule, miss) in enumerate(zip(basis, misses, strict=True))
             if i != pivot
         ]
-        basis, confirmed = [[a // divisor for a in rule] for rule in reduced if (divisor := math.gcd(*rule))], 0.0
+        basis, confirmed = (
+            [[a // divisor for a in rule] for rule in reduced if (divisor := math.gcd(*rule))],
+            0.0,
+        )
         if not basis:
             break
     return best
@@ -75,7 +82,9 @@ def guesses(terms: Sequence[int]) -> Iterator[tuple[int, float]]:
         if not confirmed:
             continue
         without, with_one = (shape.row([*terms, guess], len(terms)) for guess in (0, 1))
-        lines = [(_dot(rule, without), _dot(rule, with_one) - _dot(rule, without)) for rule in rules]
+        lines = [
+            (_dot(rule, without), _dot(rule, with_one) - _dot(rule, without)) for rule in rules
+        ]
         rest, factor = next((line for line in lines if line[1]), (1, 0))
         if factor and rest % factor == 0 and all(a + b * (-rest // factor) == 0 for a, b in lines):
             # That the next term comes out whole is itself a confirmation.

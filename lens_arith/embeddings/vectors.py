@@ -21,7 +21,15 @@ from lens_arith.storage import PathLike, atomic, read_stamped, stamp, write_byte
 
 VERSION = 1
 INDEX = "embeddings.json"
-OWNS = (INDEX, "vectors.safetensors", "suffixes.safetensors", "corpus.safetensors", "corpus-values.txt", "corpus-names.json.gz", "model")
+OWNS = (
+    INDEX,
+    "vectors.safetensors",
+    "suffixes.safetensors",
+    "corpus.safetensors",
+    "corpus-values.txt",
+    "corpus-names.json.gz",
+    "model",
+)
 Vector = Float[np.ndarray, " dim"]
 
 
@@ -74,7 +82,9 @@ class Embeddings:
 
             return table.ngrams[ft_ngram_hashes(str(value), *NGRAMS, len(table.ngrams))].mean(0)
         if table.vocabulary.digits:
-            return table.vectors[[len(self) + PIECES.index(piece) for piece in pieces_of(value)]].mean(0)
+            return table.vectors[
+                [len(self) + PIECES.index(piece) for piece in pieces_of(value)]
+            ].mean(0)
         raise NoVectorError(
             f"{value} has no vector: it is not among this run's {len(self):,} integers. "
             "--method fasttext and --unknown digits give every integer one."
@@ -87,7 +97,9 @@ class Embeddings:
     def _nearest(self, target: Vector, k: int, without: list[int]) -> list[tuple[int, float]]:
         cosines = self._directions @ _unit(target)
         best = np.argsort(-cosines, kind="stable")[: k + len(without)]
-        return [(self.integers[i], float(cosines[i])) for i in best if self.integers[i] not in without][:k]
+        return [
+            (self.integers[i], float(cosines[i])) for i in best if self.integers[i] not in without
+        ][:k]
 
     def neighbours(self, seeds: int | Iterable[int], *, k: int = 10) -> list[tuple[int, float]]:
         """The `k` other integers with the greatest cosine to the seeds' mean direction."""
@@ -106,7 +118,9 @@ class Embeddings:
         """Up to `k` guesses at the next term. The list's `evidence` says what each rests on."""
         given = _integers(terms, k)
         if self._completer.model and (rare := [term for term in given if term not in self]):
-            warn(f"{rare[0]} has no vector, so the model reads it as UNK. The other evidence is exact.")
+            warn(
+                f"{rare[0]} has no vector, so the model reads it as UNK. The other evidence is exact."
+            )
         return combine(self._completer.evidence(given), k)
 
     def save_word2vec(self, path: PathLike) -> None:
@@ -115,7 +129,9 @@ class Embeddings:
         line = "%d" + " %.8g" * vectors.shape[1] + "\n"
         with atomic(Path(path)) as scratch, scratch.open("w", encoding="ascii") as file:
             file.write(f"{len(self)} {vectors.shape[1]}\n")
-            file.writelines(line % (value, *row.tolist()) for value, row in zip(self, vectors, strict=True))
+            file.writelines(
+                line % (value, *row.tolist()) for value, row in zip(self, vectors, strict=True)
+            )
 
     @cached_property
     def _corpus(self) -> Corpus:
@@ -126,7 +142,10 @@ class Embeddings:
     def _completer(self) -> Completer:
         with _reading(self._folder):
             orders = safetensors.numpy.load_file(self._folder / "suffixes.safetensors")
-        indexes = [SuffixIndex(self._corpus, differences=d, order=orders[name]) for name, d in _INDEXES.items()]
+        indexes = [
+            SuffixIndex(self._corpus, differences=d, order=orders[name])
+            for name, d in _INDEXES.items()
+        ]
         return Completer(indexes[0], indexes[1], self._predictor())
 
     def _predictor(self) -> Any:
@@ -141,17 +160,31 @@ class Embeddings:
 _INDEXES = {"terms": False, "differences": True}
 
 
-def save_embeddings(folder: Path, table: Table, corpus: Corpus, about: dict[str, Any]) -> Embeddings:
+def save_embeddings(
+    folder: Path, table: Table, corpus: Corpus, about: dict[str, Any]
+) -> Embeddings:
     """The index is written last, so a folder that has one is whole."""
     indexes = {name: SuffixIndex(corpus, differences=d) for name, d in _INDEXES.items()}
     arrays = {"vectors": table.vectors} | ({} if table.ngrams is None else {"ngrams": table.ngrams})
     corpus.save(folder)
-    write_bytes(folder / "vectors.safetensors", safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()}))
-    write_bytes(folder / "suffixes.safetensors", safetensors.numpy.save({k: index.order for k, index in indexes.items()}))
-    words = {"digits": table.vocabulary.digits, "integers": " ".join(map(str, table.vocabulary.integers))}
+    write_bytes(
+        folder / "vectors.safetensors",
+        safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()}),
+    )
+    write_bytes(
+        folder / "suffixes.safetensors",
+        safetensors.numpy.save({k: index.order for k, index in indexes.items()}),
+    )
+    words = {
+        "digits": table.vocabulary.digits,
+        "integers": " ".join(map(str, table.vocabulary.integers)),
+    }
     write_json(folder / INDEX, stamp("embeddings", VERSION) | {"about": about} | words)
     saved = Embeddings(folder, table, about)
-    saved._corpus, saved._completer = corpus, Completer(indexes["terms"], indexes["differences"], saved._predictor())
+    saved._corpus, saved._completer = (
+        corpus,
+        Completer(indexes["terms"], indexes["differences"], saved._predictor()),
+    )
     return saved
 
 
@@ -161,4 +194,8 @@ def load_embeddings(path: PathLike) -> Embeddings:
     index = read_stamped(folder / INDEX, "embeddings", VERSION)
     with _reading(folder):
         vocabulary = Vocabulary(list(map(int, index["integers"].split())), index["digits"])
-        return Embeddings(folder, Table(vocabulary, **safetensors.numpy.load_file(folder / "vectors.safetensors")), index["about"])
+        return Embeddings(
+            folder,
+            Table(vocabulary, **safetensors.numpy.load_file(folder / "vectors.safetensors")),
+            index["about"],
+        )

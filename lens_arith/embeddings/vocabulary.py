@@ -53,10 +53,14 @@ class Vocabulary:
         ids = self._ids
         if not self.digits:
             return [ids.get(term, len(self.integers)) for term in terms]
-        return [ids[token] for term in terms for token in ([term] if term in ids else pieces_of(term))]
+        return [
+            ids[token] for term in terms for token in ([term] if term in ids else pieces_of(term))
+        ]
 
     def training_sequences(self, corpus: Corpus) -> Iterator[np.ndarray]:
-        known = np.array([self._ids.get(value, len(self.integers)) for value in corpus.values], np.int32)[corpus.terms]
+        known = np.array(
+            [self._ids.get(value, len(self.integers)) for value in corpus.values], np.int32
+        )[corpus.terms]
         for index in np.nonzero(~corpus.held_out)[0]:
             if self.digits:
                 yield np.array(self.encode(corpus.sequence(index)), np.int32)

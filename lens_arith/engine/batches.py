@@ -49,7 +49,9 @@ class Row:
         if position == "answer":
             return list(range(self.first_scored, self.first_scored + max(len(self.targets), 1)))
         if position not in self.example.spans:
-            raise InputError(f"{prompt}: {unknown('span', position, [*self.example.spans, 'answer'])}")
+            raise InputError(
+                f"{prompt}: {unknown('span', position, [*self.example.spans, 'answer'])}"
+            )
         start, end = self.example.spans[position]
         return [i for i, (a, b) in enumerate(self.char_ranges()) if a < end and start < b]
 
@@ -200,7 +202,9 @@ def batched(
     for i, row in enumerate(rows):
         groups[row.shape].append(i)
     for shape in sorted(groups):
-        members = sorted(groups[shape], key=lambda i: (order and order(i), rows[i].ids, rows[i].targets))
+        members = sorted(
+            groups[shape], key=lambda i: (order and order(i), rows[i].ids, rows[i].targets)
+        )
         parts = math.ceil(len(members) / max(1, max_tokens // shape[0]))
         size = max_rows or math.ceil(len(members) / parts)
         for at in range(0, len(members), size):

@@ -84,7 +84,10 @@ class Editor:
         edited, size = activation.clone(), len(self.batch)
         for copy, write in writes:
             (site, edit, spared), axis = write.target, write.layout.position_axis
-            rows, source = slice(copy * size, (copy + 1) * size), self.bound[edit].values[write.hook]
+            rows, source = (
+                slice(copy * size, (copy + 1) * size),
+                self.bound[edit].values[write.hook],
+            )
             if callable(source):
                 source = source(activation[rows])
             shape = [size, *activation.shape[1:]]

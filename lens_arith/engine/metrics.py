@@ -68,7 +68,9 @@ class Metric:
         """The normaliser cancels, so only the two answers' rows of the unembedding are needed."""
         assert self.rivals is not None
         rivals = torch.tensor([self.rivals[index] for index in batch.indices])
-        ids, pairs = torch.stack([batch.targets, rivals], -1).to(runner.device).unique(return_inverse=True)
+        ids, pairs = (
+            torch.stack([batch.targets, rivals], -1).to(runner.device).unique(return_inverse=True)
+        )
 
         def score(hidden: Hidden) -> Tensor:
             logits = runner.unembed(hidden[:, :count], ids).float()

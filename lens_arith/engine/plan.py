@@ -61,7 +61,9 @@ def plan(
             if stack is not None:
                 each = len(batch) * (batch.length - stack.offset)
                 tokens = each * len(stack.cells)
-                if tokens + each <= max_tokens and (offset == stack.offset or tokens < _WORTH_A_PASS):
+                if tokens + each <= max_tokens and (
+                    offset == stack.offset or tokens < _WORTH_A_PASS
+                ):
                     stack.cells.append(index)
                     continue
             stack = Stack([index], layer, entry, offset)

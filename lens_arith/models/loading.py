@@ -37,7 +37,9 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"The device {device!r} cannot be used: {str(error).splitlines()[0]}") from None
+        raise InputError(
+            f"The device {device!r} cannot be used: {str(error).splitlines()[0]}"
+        ) from None
 
 
 def pick_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
@@ -65,7 +67,9 @@ def locate(source: PathLike, revision: str | None = None) -> Path | HubModel:
             raise InputError(f"revision= is for hub models, and {name} is a local checkpoint.")
         return path
     if not path.exists() and (
-        path.suffix in (".pt", ".pth") or name.startswith((".", "/", "~")) or name.count("/") > 1
+        path.suffix in (".pt", ".pth")
+        or name.startswith((".", "/", "~"))
+        or name.count("/") > 1
         or ("/" in name and path.parent.is_dir())
     ):
         raise InputError(f"There is no model file or folder {name}.")
@@ -139,9 +143,14 @@ def wrap(
     tokenizer does not add itself; `eos` is scored after each answer. `chat` puts prompts in the
     chat template. `family="dream"` says that a Qwen2 model holds Dream's weights.
     """
-    model, format = unwrap(model), TextFormat(bos=bos, eos=eos, spacing=spacing, chat=chat, thinking=thinking)
+    model, format = (
+        unwrap(model),
+        TextFormat(bos=bos, eos=eos, spacing=spacing, chat=chat, thinking=thinking),
+    )
     if not isinstance(model, HookedTransformer | transformers.PreTrainedModel):
-        raise InputError(f"Expected a transformers model or a HookedTransformer, got a {type(model).__name__}.")
+        raise InputError(
+            f"Expected a transformers model or a HookedTransformer, got a {type(model).__name__}."
+        )
     if vocab is not None:
         if tokenizer is not None:
             raise InputError("Give a tokenizer or vocab=, not both.")

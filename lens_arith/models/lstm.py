@@ -21,7 +21,9 @@ class _Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm, self.lstm = nn.LayerNorm(width), nn.LSTM(width, width, batch_first=True)
-        self.hook_resid_pre, self.hook_mixer_out, self.hook_resid_post = (HookPoint() for _ in range(3))
+        self.hook_resid_pre, self.hook_mixer_out, self.hook_resid_post = (
+            HookPoint() for _ in range(3)
+        )
 
     def forward(self, resid: Float[Tensor, "batch pos d"]) -> Float[Tensor, "batch pos d"]:
         resid = self.hook_resid_pre(resid)
@@ -41,7 +43,11 @@ class Lstm(Trained, Strict, HookedRootModule):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.embedding = nn.Parameter(0.1 * torch.randn(size, shape.d_model))
-            self.unembedding = self.embedding if shape.tie_weights else nn.Parameter(0.1 * torch.randn(size, shape.d_model))
+            self.unembedding = (
+                self.embedding
+                if shape.tie_weights
+                else nn.Parameter(0.1 * torch.randn(size, shape.d_model))
+            )
             self.blocks = nn.ModuleList(_Block(shape.d_model) for _ in range(shape.num_layers))
         self.hook_embed, self.final_norm = HookPoint(), nn.LayerNorm(shape.d_model)
         self.setup()
@@ -61,7 +67,9 @@ class Lstm(Trained, Strict, HookedRootModule):
 class LstmRunner(Runner):
     def __init__(self, model: Lstm) -> None:
         super().__init__(model, model.codec, model.spec.model_dump())
-        self.sites = {kind: RECURRENT_SITES[kind] for kind in ("resid_pre", "mixer_out", "resid_post")}
+        self.sites = {
+            kind: RECURRENT_SITES[kind] for kind in ("resid_pre", "mixer_out", "resid_post")
+        }
         self.units = {}
 
     @property
@@ -81,7 +89,11 @@ class LstmRunner(Runner):
         self, hidden: Float[Tensor, "batch pos d"], token_ids: Int[Tensor, " token"] | None = None
     ) -> Float[Tensor, "batch pos token"]:
         rows = slice(None) if token_ids is None else token_ids
-        return self.model.final_norm(hidden) @ self.model.unembedding[rows].T if self.plain else hidden[..., rows]
+        return (
+            self.model.final_norm(hidden) @ self.model.unembedding[rows].T
+            if self.plain
+            else hidden[..., rows]
+        )
 
     def untrained(self, seed: int) -> Runner:
         return LstmRunner(Lstm(self.model.spec.but(task=None), seed).to(self.device))

@@ -144,10 +144,14 @@ class Runner(ABC):
             for name in hooks:
                 if name not in self.model.hook_dict:
                     raise unknown("hook", name, self.model.hook_dict)
-                stack.enter_context(self.model.hook_dict[name].register_forward_hook(listener(name)))
+                stack.enter_context(
+                    self.model.hook_dict[name].register_forward_hook(listener(name))
+                )
             yield
         if silent:
-            raise InputError(f"The model never reached the hook {min(silent)}, so it had no effect.")
+            raise InputError(
+                f"The model never reached the hook {min(silent)}, so it had no effect."
+            )
 
     @contextmanager
     def inference(self) -> Iterator[None]:

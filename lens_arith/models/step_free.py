@@ -90,7 +90,9 @@ def _convert(state: dict[str, Tensor], shape: Architecture) -> dict[str, Tensor]
                 q, k = (einops.rearrange(w, "h m (half i) -> h m (i half)", half=2) for w in (q, k))
             weights |= {block + "query": q, block + "key": k, block + "value": v}
         elif part == "attn.out_proj.weight":
-            weights[block + "output"] = einops.rearrange(tensor, "model (h d) -> h d model", h=heads)
+            weights[block + "output"] = einops.rearrange(
+                tensor, "model (h d) -> h d model", h=heads
+            )
         elif part != "attn.rope.inv_freq":
             linear = tensor.ndim == 2 and "embedding" not in part
             weights[block + _RENAMED.get(part, part)] = tensor.T if linear else tensor

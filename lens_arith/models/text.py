@@ -47,7 +47,12 @@ class Codec:
     """A fast tokenizer and a `TextFormat`: all that is needed to read and write a model's text."""
 
     def __init__(
-        self, tokenizer: Any, format: TextFormat, *, own_specials: bool = True, mask: int | None = None
+        self,
+        tokenizer: Any,
+        format: TextFormat,
+        *,
+        own_specials: bool = True,
+        mask: int | None = None,
     ) -> None:
         """`own_specials` adds the start and closing tokens that the tokenizer itself would."""
         if not getattr(tokenizer, "is_fast", False):
@@ -61,7 +66,9 @@ class Codec:
         self.tokenizer, self.format = tokenizer, format
         self.eos = None if format.eos is None else self.token_id(format.eos)
         self.mask: int | None = tokenizer.mask_token_id if mask is None else mask
-        self.pad: int = next(t for t in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if t is not None)
+        self.pad: int = next(
+            t for t in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if t is not None
+        )
         self.opening: list[int] = []
         self.closing: list[int] = []
         if own_specials and not format.chat:

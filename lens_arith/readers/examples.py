@@ -99,6 +99,8 @@ def _example(record: Record) -> tuple[Example, str | None]:
     prompt = str(typed) if record.typed else unguard(str(typed))
     answer = answer if record.typed or answer is None else unguard(answer)
     spans, labels = _spans_and_labels(cells, record.typed)
+    if labels.get("task") in ("base_convert", "poly_expand"):  # The step-free study's other tasks.
+        prompt = prompt.removesuffix("=") + "="
     text = tidy(prompt)
     if is_date(prompt) and not (is_arithmetic(text) and parse(text).value in readings(answer)):
         raise InputError(
@@ -108,7 +110,8 @@ def _example(record: Record) -> tuple[Example, str | None]:
     left, _, right = text.partition("=")
     if is_arithmetic(left) and answer is None and readings(right):
         text, answer = left, right
-    if column not in _EXPRESSIONS and not is_arithmetic(text):
+    # (a+b)(c+d) asks for an expansion, which has no one value to compute.
+    if column not in _EXPRESSIONS and (not is_arithmetic(text) or ")(" in text):
         return Example(prompt, _free_answer(answer, record.typed), spans, labels), None
     expression = parse(text.removesuffix("="))
     if not expression.operators and not expression.brackets:

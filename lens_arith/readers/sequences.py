@@ -34,7 +34,11 @@ def terms_of(text: str) -> list[int]:
             pass  # Let `integer` name the term.
     # Where semicolons or tabs part the terms, a comma is inside one: 2,0;3,0.
     parted = re.search(r"\d\s*[;\t]\s*\S*\d", text)
-    return [integer(term) for term in (re.split(r'[;\t"]', text) if parted else _BETWEEN.split(text)) if term.strip()]
+    return [
+        integer(term)
+        for term in (re.split(r'[;\t"]', text) if parted else _BETWEEN.split(text))
+        if term.strip()
+    ]
 
 
 def read_sequences(path: Path) -> Iterator[tuple[str, list[int]]]:
@@ -48,14 +52,18 @@ def read_sequences(path: Path) -> Iterator[tuple[str, list[int]]]:
     lines = _lines(path)
     first = list(islice(lines, 5))
     named = re.match(r"b(\d{6})\b", path.name)
-    indexed = all(len(terms) == 2 and terms[0] == first[0][2][0] + i for i, (_, _, terms) in enumerate(first))
+    indexed = all(
+        len(terms) == 2 and terms[0] == first[0][2][0] + i for i, (_, _, terms) in enumerate(first)
+    )
     if not (named or (indexed and len(first) == 5)):
         yield from ((name or str(number), terms) for number, name, terms in chain(first, lines))
         return
     values: list[int] = []
     for number, _, terms in chain(first, lines):
         if len(terms) != 2 or terms[0] != first[0][2][0] + len(values):
-            raise InputError(f"{path}, line {number}: a b-file's line is the next index, then its term.")
+            raise InputError(
+                f"{path}, line {number}: a b-file's line is the next index, then its term."
+            )
         values.append(terms[1])
     yield (f"A{named[1]}" if named else path.stem), values
 
@@ -65,7 +73,11 @@ def _lines(path: Path) -> Iterator[tuple[int, str, list[int]]]:
         text = line.partition("#")[0]
         name = _NAME.match(text)
         try:
-            terms = [] if text.lower().startswith("sep=") else terms_of(text[name.end() :] if name else text)
+            terms = (
+                []
+                if text.lower().startswith("sep=")
+                else terms_of(text[name.end() :] if name else text)
+            )
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
         if name and not terms:
@@ -76,7 +88,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str, list[int]]]:
 
 def read_names(corpus: Path) -> dict[str, str]:
     """From the `names` file beside the corpus, if there is one."""
-    path = next((p for name in ("names.gz", "names") if (p := corpus.parent / name).is_file()), None)
+    path = next(
+        (p for name in ("names.gz", "names") if (p := corpus.parent / name).is_file()), None
+    )
     lines = (line.partition(" ") for _, line in (stream_lines(path) if path else ()))
     return {key: name.strip() for key, _, name in lines if name and key != "#"}
 
@@ -106,7 +120,11 @@ def read_questions(path: Path, *, analogies: bool) -> list[Question]:
     questions = []
     for where, cells in _records(path, [*("abc" if analogies else ["prompt"]), "gold answer"]):
         try:
-            terms = [integer(cells[key]) for key in "abc"] if analogies else terms_of(str(cells["prompt"]))
+            terms = (
+                [integer(cells[key]) for key in "abc"]
+                if analogies
+                else terms_of(str(cells["prompt"]))
+            )
             wrong = [integer(cell) for key, cell in cells.items() if key.startswith("incorrect")]
             answer = integer(cells["gold answer"])
             if not terms:
@@ -119,4 +137,7 @@ def read_questions(path: Path, *, analogies: bool) -> list[Question]:
 
 def read_labels(path: Path) -> dict[str, str]:
     """A table with the columns `id` and `label`."""
-    return {str(cells["id"]).strip(): str(cells["label"]).strip() for _, cells in _records(path, ["id", "label"])}
+    return {
+        str(cells["id"]).strip(): str(cells["label"]).strip()
+        for _, cells in _records(path, ["id", "label"])
+    }

@@ -78,7 +78,9 @@ def split_lines(
             yield first, cells
             first = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{path}, line {first}: a quote is misplaced or unclosed ({error}).") from None
+        raise InputError(
+            f"{path}, line {first}: a quote is misplaced or unclosed ({error})."
+        ) from None
 
 
 def _find_header(

@@ -44,7 +44,9 @@ def stream_lines(path: Path) -> Iterator[tuple[int, str]]:
                 check_line(line, path, number)
                 yield number, line.removeprefix("\ufeff").rstrip("\n")
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+        raise InputError(
+            f"{path} cannot be read: {getattr(error, 'strerror', None) or error}."
+        ) from None
 
 
 def read_lines(path: Path) -> list[str]:

@@ -18,7 +18,9 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
 )
 
 
@@ -61,7 +63,9 @@ def _check_events(text: str, path: Path) -> None:
             size += anchors[event.anchor]
         elif isinstance(event, yaml.CollectionStartEvent):
             anchors[event.anchor] = MAX_SIZE + 1  # An alias inside its own anchor never ends.
-            opened.append((event.anchor, size, {} if isinstance(event, yaml.MappingStartEvent) else None))
+            opened.append(
+                (event.anchor, size, {} if isinstance(event, yaml.MappingStartEvent) else None)
+            )
             size += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before, _ = opened.pop()

@@ -28,7 +28,9 @@ class Report:
             result.save(folder / "results" / f"{name}.json")
         for name, table in ({k: r.table for k, r in self.results.items()} | self.tables).items():
             write_csv(folder / "tables" / f"{name}.csv", table)
-        write_text(folder / "report.html", render(self.title, self.findings, self.sections, self.about))
+        write_text(
+            folder / "report.html", render(self.title, self.findings, self.sections, self.about)
+        )
 
 
 def quote(row: Any, column: str = "value", style: str = ".1%") -> str:

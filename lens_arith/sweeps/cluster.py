@@ -55,7 +55,9 @@ def _remote(job: Job, device: str | None, earlier: list[bytes], run: str) -> Don
     return execute(job, device, earlier, lambda packed: pieces.put([job.key, packed]), files)
 
 
-def run_on(client: Any, jobs: Sequence[Job], store: Store, device: str | None) -> Iterator[tuple[Job, Done]]:
+def run_on(
+    client: Any, jobs: Sequence[Job], store: Store, device: str | None
+) -> Iterator[tuple[Job, Done]]:
     """Dask gives the jobs of a worker that dies to the others."""
     run = f"lens-arith-{uuid.uuid4().hex}"
     pieces, waiting = distributed.Queue(run, client=client), list(jobs)[::-1]
@@ -65,11 +67,18 @@ def run_on(client: Any, jobs: Sequence[Job], store: Store, device: str | None) -
         while waiting or running:
             while waiting and len(running) < _IN_FLIGHT:
                 job = waiting.pop()
-                if job.source.local and (name := f"{run}/{job.source.fingerprint}") not in published:
+                if (
+                    job.source.local
+                    and (name := f"{run}/{job.source.fingerprint}") not in published
+                ):
                     client.publish_dataset(job.source.files(), name=name)
                     published.add(name)
                 arguments = job, device, store.pieces(job.key), run
-                running[client.submit(_remote, *arguments, key=f"{run}-{job.key}", priority=len(waiting))] = job
+                running[
+                    client.submit(
+                        _remote, *arguments, key=f"{run}-{job.key}", priority=len(waiting)
+                    )
+                ] = job
             for key, packed in pieces.get(batch=True):
                 store.add_pieces(key, bytes(packed))
             if client.status != "running":

@@ -27,9 +27,19 @@ from lens_arith.sweeps.sources import Source, sources
 from lens_arith.sweeps.spec import Analysis, Sweep
 from lens_arith.tasks import arithmetic, arithmetic_pairs
 
-ANALYSES: dict[str, Callable[..., Result]] = {"evaluate": evaluate, "ablate": ablate, "patch": patch, "probe": probe}
+ANALYSES: dict[str, Callable[..., Result]] = {
+    "evaluate": evaluate,
+    "ablate": ablate,
+    "patch": patch,
+    "probe": probe,
+}
 _INPUTS = {"patch": ("examples", "corrupted"), "probe": ("train", "examples")}
-_CHOICES = {"site": KINDS, "method": METHODS, "metric": ("logit_diff", *NAMES), "pool": tuple(POOLS)}
+_CHOICES = {
+    "site": KINDS,
+    "method": METHODS,
+    "metric": ("logit_diff", *NAMES),
+    "pool": tuple(POOLS),
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,9 @@ def _sites(listed: Any) -> list[Site]:
     try:
         return [site if isinstance(site, Site) else Site(**site) for site in listed]
     except TypeError:
-        raise InputError(f"Expected a list such as [{{kind: head, layer: 2, head: 1}}], got {listed!r}.") from None
+        raise InputError(
+            f"Expected a list such as [{{kind: head, layer: 2, head: 1}}], got {listed!r}."
+        ) from None
 
 
 def _cell(value: Any) -> Any:
@@ -96,17 +108,39 @@ def jobs_of(sweep: Sweep, base: Path) -> list[Job]:
             raise InputError(f"The {what} {twice[0]!r} is listed twice. Give each its own name.")
     examples = _example_source(sweep, base)
     jobs = []
-    for source, (name, entry), seed in product(models, zip(names, sweep.analyses, strict=True), sweep.seeds):
+    for source, (name, entry), seed in product(
+        models, zip(names, sweep.analyses, strict=True), sweep.seeds
+    ):
         for data, *point in product(entry.data or sweep.data, *entry.grid.values()):
             chosen = dict(zip(entry.grid, point, strict=True))
-            settings = entry.settings | chosen | ({"seed": seed} if "seed" in _options(entry.analysis) else {})
-            inputs = [examples(data, seed, role) for role in _INPUTS.get(entry.analysis, ["examples"])]
-            hashed = settings | {k: [vars(s) for s in _sites(settings[k])] for k in ("components", "keep") if k in settings}
+            settings = (
+                entry.settings
+                | chosen
+                | ({"seed": seed} if "seed" in _options(entry.analysis) else {})
+            )
+            inputs = [
+                examples(data, seed, role) for role in _INPUTS.get(entry.analysis, ["examples"])
+            ]
+            hashed = settings | {
+                k: [vars(s) for s in _sites(settings[k])]
+                for k in ("components", "keep")
+                if k in settings
+            }
             settings |= {k: _sites(settings[k]) for k in ("components", "keep") if k in settings}
             if "reference" in settings:
-                settings["reference"], hashed["reference"] = examples(settings["reference"], seed, "examples")
-            key = digest([__version__, source.fingerprint, entry.analysis, [h for _, h in inputs], hashed])
-            columns = {"model": source.name, "group": source.group, "data": data, "analysis": name, "seed": seed}
+                settings["reference"], hashed["reference"] = examples(
+                    settings["reference"], seed, "examples"
+                )
+            key = digest(
+                [__version__, source.fingerprint, entry.analysis, [h for _, h in inputs], hashed]
+            )
+            columns = {
+                "model": source.name,
+                "group": source.group,
+                "data": data,
+                "analysis": name,
+                "seed": seed,
+            }
             columns |= {k: _cell(v) for k, v in chosen.items()}
             jobs.append(Job(key, columns, source, entry.analysis, [e for e, _ in inputs], settings))
     return jobs
@@ -123,7 +157,9 @@ def _names(sweep: Sweep) -> list[str]:
     return names
 
 
-def _example_source(sweep: Sweep, base: Path) -> Callable[[str, int, str], tuple[list[Example], str]]:
+def _example_source(
+    sweep: Sweep, base: Path
+) -> Callable[[str, int, str], tuple[list[Example], str]]:
     """Gives a data set's "examples", "corrupted" or "train" part and its hash, each made once."""
 
     @cache
@@ -133,7 +169,12 @@ def _example_source(sweep: Sweep, base: Path) -> Callable[[str, int, str], tuple
     @cache
     def part(name: str, seed: int, role: str) -> tuple[list[Example], str]:
         data = sweep.data[name]
-        drawn: dict[str, Any] = {"preset": data.preset, "split": data.split, "seed": seed, **data.task}
+        drawn: dict[str, Any] = {
+            "preset": data.preset,
+            "split": data.split,
+            "seed": seed,
+            **data.task,
+        }
         if data.path:
             found = read(data.path if role == "examples" else getattr(data, role))
         elif role == "train":

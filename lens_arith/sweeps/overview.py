@@ -34,8 +34,12 @@ def across_repeats(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
 def _pooled(means: pd.Series, runs: pd.DataFrame, name: str) -> intervals.Estimate:
     """Runs that happen to agree do not make the interval narrower than their examples allow."""
     prefix, spread = "" if name == "value" else f"{name}_", intervals.student(means.to_numpy())
-    below, above = ((runs[prefix + side] - runs[name]).mean() / len(runs) ** 0.5 for side in ("low", "high"))
-    return intervals.Estimate(spread.value, min(spread.low, spread.value + below), max(spread.high, spread.value + above))
+    below, above = (
+        (runs[prefix + side] - runs[name]).mean() / len(runs) ** 0.5 for side in ("low", "high")
+    )
+    return intervals.Estimate(
+        spread.value, min(spread.low, spread.value + below), max(spread.high, spread.value + above)
+    )
 
 
 def write_report(store: Store, failures: Sequence[str] = ()) -> pd.DataFrame:
@@ -49,14 +53,18 @@ def write_report(store: Store, failures: Sequence[str] = ()) -> pd.DataFrame:
         if run not in seen:  # A seed that changed nothing is no repeat.
             seen.add(run)
             point = ", ".join(f"{k} {v}" for k, v in columns.items() if k not in _GRID)
-            table = result.table.assign(**{key: columns[key] for key in ("model", "group", "data", "seed")})
+            table = result.table.assign(
+                **{key: columns[key] for key in ("model", "group", "data", "seed")}
+            )
             parts[columns["analysis"]][point].append((table, result.keys, origin))
     sections, drawn = [], 0
     for name, points in parts.items():
         blocks: list[Any] = []
         for point, runs in points.items():
             _, keys, origin = runs[0]
-            table = across_repeats(pd.concat([run[0] for run in runs], ignore_index=True), ["group", "data", *keys])
+            table = across_repeats(
+                pd.concat([run[0] for run in runs], ignore_index=True), ["group", "data", *keys]
+            )
             table = table.rename(columns={"group": "model"})
             table = table[["model", "data", *(c for c in table if c not in ("model", "data"))]]
             title, unit = describe(origin["analysis"], origin["settings"])
@@ -71,7 +79,18 @@ def write_report(store: Store, failures: Sequence[str] = ()) -> pd.DataFrame:
         "Where a row has several runs, from seeds or from repeats of a model, it shows their mean, "
         "and its 95% interval comes from their spread. results.parquet has each run."
     )
-    findings += [f"Only the first {_MOST_FIGURES} of {drawn} figures are drawn."] if drawn > _MOST_FIGURES else []
+    findings += (
+        [f"Only the first {_MOST_FIGURES} of {drawn} figures are drawn."]
+        if drawn > _MOST_FIGURES
+        else []
+    )
     findings += [f"Failed: {failure}" for failure in failures]
-    write_text(store.folder / "report.html", render(f"Sweep {store.folder.resolve().name}", findings, sections))
-    return pd.DataFrame(finished, columns=["analysis"]).value_counts(sort=False).reset_index(name="jobs")
+    write_text(
+        store.folder / "report.html",
+        render(f"Sweep {store.folder.resolve().name}", findings, sections),
+    )
+    return (
+        pd.DataFrame(finished, columns=["analysis"])
+        .value_counts(sort=False)
+        .reset_index(name="jobs")
+    )

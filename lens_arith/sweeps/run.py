@@ -35,12 +35,20 @@ def run_sweep(
     spec, base = read_sweep(sweep)
     table, failures = run_jobs(spec, jobs_of(spec, base), Path(out), client, device, csv, force)
     if failures:
-        raise InputError("\n".join([f"{len(failures)} jobs failed; the others are in {out}.", *failures]))
+        raise InputError(
+            "\n".join([f"{len(failures)} jobs failed; the others are in {out}.", *failures])
+        )
     return table
 
 
 def run_jobs(
-    spec: Sweep, jobs: Sequence[Job], out: Path, client: Any, device: str | None, csv: bool, force: bool
+    spec: Sweep,
+    jobs: Sequence[Job],
+    out: Path,
+    client: Any,
+    device: str | None,
+    csv: bool,
+    force: bool,
 ) -> tuple[pd.DataFrame, list[str]]:
     """The table of all finished jobs, and a message for each that failed."""
     store, failures = Store(out), []
@@ -76,6 +84,9 @@ def _run_here(jobs: Sequence[Job], store: Store, device: str | None) -> Iterator
         for index, job in enumerate(jobs):
             if index and job.source != jobs[index - 1].source:
                 forget_models()
-            yield job, execute(job, device, store.pieces(job.key), partial(store.add_pieces, job.key))
+            yield (
+                job,
+                execute(job, device, store.pieces(job.key), partial(store.add_pieces, job.key)),
+            )
     finally:
         forget_models()

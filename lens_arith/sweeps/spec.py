@@ -53,8 +53,14 @@ class Data(Settings):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         for_files = {"path", "corrupted", "train"}
-        if wrong := self.model_fields_set - for_files if self.path else self.model_fields_set & for_files:
-            raise InputError(f"{min(wrong)} does not go with {'path' if self.path else 'generated data'}")
+        if (
+            wrong := self.model_fields_set - for_files
+            if self.path
+            else self.model_fields_set & for_files
+        ):
+            raise InputError(
+                f"{min(wrong)} does not go with {'path' if self.path else 'generated data'}"
+            )
         if self.change is not None:
             check_choice("change", self.change, CHANGES)
         if not self.path:
@@ -95,14 +101,18 @@ class Sweep(Settings):
     @pydantic.field_validator("models", mode="before")
     @classmethod
     def _named_models(cls, models: Any) -> Any:
-        return [{"source": str(m)} if isinstance(m, str | os.PathLike) else m for m in _listed(models)]
+        return [
+            {"source": str(m)} if isinstance(m, str | os.PathLike) else m for m in _listed(models)
+        ]
 
     @pydantic.field_validator("data", mode="before")
     @classmethod
     def _named_files(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        return {k: {"path": str(v)} if isinstance(v, str | os.PathLike) else v for k, v in data.items()}
+        return {
+            k: {"path": str(v)} if isinstance(v, str | os.PathLike) else v for k, v in data.items()
+        }
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -113,14 +123,22 @@ class Sweep(Settings):
                 check_choice("data set", name, self.data)
                 data = self.data[name]
                 if entry.analysis == "patch" and not (data.change or data.corrupted):
-                    raise InputError(f"patch needs pairs: give the data set {name!r} change or corrupted")
-                if entry.analysis == "probe" and (not data.train if data.path else data.split == "train"):
-                    raise InputError(f"probe needs the data set {name!r} to have train, or a held-out split")
+                    raise InputError(
+                        f"patch needs pairs: give the data set {name!r} change or corrupted"
+                    )
+                if entry.analysis == "probe" and (
+                    not data.train if data.path else data.split == "train"
+                ):
+                    raise InputError(
+                        f"probe needs the data set {name!r} to have train, or a held-out split"
+                    )
         self.check_size(len(self.models))
         return self
 
     def check_size(self, models: int) -> None:
-        each = sum(len(a.data or self.data) * math.prod(map(len, a.grid.values())) for a in self.analyses)
+        each = sum(
+            len(a.data or self.data) * math.prod(map(len, a.grid.values())) for a in self.analyses
+        )
         if (jobs := models * len(self.seeds) * each) > MAX_JOBS:
             raise InputError(f"the grid has {jobs:,} jobs, over the limit of {MAX_JOBS:,}")
 

@@ -44,8 +44,12 @@ class Store:
     def begin(self, sweep: dict[str, Any], jobs: Sequence[dict[str, Any]], force: bool) -> None:
         """Finished jobs are named by their content, so they stay even when the sweep changes."""
         earlier = self.index() if (self.folder / INDEX).exists() else {}
-        summaries = [self.folder / name for name in ("results.parquet", "results.csv", "report.html")]
-        if not force and (earlier["sweep"] != sweep if earlier else any(map(Path.exists, summaries))):
+        summaries = [
+            self.folder / name for name in ("results.parquet", "results.csv", "report.html")
+        ]
+        if not force and (
+            earlier["sweep"] != sweep if earlier else any(map(Path.exists, summaries))
+        ):
             raise InputError(
                 f"{self.folder} holds a run with other settings. Choose another folder, or use "
                 "--force (force=True), which keeps the jobs that the two have in common."

@@ -34,7 +34,9 @@ class Done(NamedTuple):
 
 def pack(pieces: Mapping[str, Piece]) -> bytes:
     buffer = io.BytesIO()
-    arrays: dict[str, Any] = {f"{key}.{name}": a for key, piece in pieces.items() for name, a in piece.items()}
+    arrays: dict[str, Any] = {
+        f"{key}.{name}": a for key, piece in pieces.items() for name, a in piece.items()
+    }
     np.savez(buffer, allow_pickle=False, **arrays)
     return buffer.getvalue()
 
@@ -53,7 +55,11 @@ def _model(source: Source, device: str | None, files: Files) -> Any:
     key = source.fingerprint, device
     if key not in _models:
         memory = psutil.virtual_memory()
-        free, total = torch.cuda.mem_get_info() if torch.cuda.is_initialized() else (memory.available, memory.total)
+        free, total = (
+            torch.cuda.mem_get_info()
+            if torch.cuda.is_initialized()
+            else (memory.available, memory.total)
+        )
         if free < total / 2:
             forget_models()
         _models[key] = source.load(device, files())
@@ -66,7 +72,11 @@ def forget_models() -> None:
 
 
 def execute(
-    job: Job, device: str | None, earlier: Sequence[bytes], keep: Callable[[bytes], None], files: Files = lambda: None
+    job: Job,
+    device: str | None,
+    earlier: Sequence[bytes],
+    keep: Callable[[bytes], None],
+    files: Files = lambda: None,
 ) -> Done:
     """`keep` is given newly finished pieces about once a second. A failure is returned, not raised."""
     fresh: dict[str, Piece] = {}
@@ -95,7 +105,11 @@ def execute(
             flush()
             raise
         except Exception as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if isinstance(error, OSError) and error.errno in (
+                errno.ENOSPC,
+                errno.EDQUOT,
+                errno.EFBIG,
+            ):
                 raise  # No other job could be stored either.
             outcome = None, str(error) if isinstance(error, InputError) else traceback.format_exc()
     return Done(*outcome, [str(w.message) for w in caught if w.category is InputWarning])

@@ -110,7 +110,9 @@ class Expressions(Task):
             expression = parse(problem)
         except InputError as error:
             return str(error).rstrip(".")
-        found = [("an operand of", int(problem[a:b]), self.operands) for a, b in expression.operands]
+        found = [
+            ("an operand of", int(problem[a:b]), self.operands) for a, b in expression.operands
+        ]
         found.append(("an operand count of", len(expression.operands), self.n_operands))
         found.append(("depth", expression.depth, self.depth))
         if self.answers:

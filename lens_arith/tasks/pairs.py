@@ -35,7 +35,9 @@ def _moved_parentheses(expression: Expression, rng: random.Random) -> Iterator[s
     text, starts = expression.text, [start for start, _ in expression.operands]
     operands = [text[start:end] for start, end in expression.operands]
     operators = [text[at] for at in expression.operators]
-    inside = ([i for i, at in enumerate(starts) if b.open < at < b.close] for b in expression.brackets)
+    inside = (
+        [i for i, at in enumerate(starts) if b.open < at < b.close] for b in expression.brackets
+    )
     pairs = [(members[0], members[-1]) for members in inside]
     moves = [(i, new) for i in range(len(pairs)) for new in combinations(range(len(starts)), 2)]
     for i, new in rng.sample(moves, min(len(moves), 200)):
@@ -64,7 +66,9 @@ def variants(problem: str, change: str, rng: random.Random) -> Iterator[str]:
 
 def with_changed_span(clean: Example, corrupted: Example) -> tuple[Example, Example]:
     """Both, with the span "changed" from their first differing character to their last."""
-    differing = [i for i, (a, b) in enumerate(zip(clean.prompt, corrupted.prompt, strict=True)) if a != b]
+    differing = [
+        i for i, (a, b) in enumerate(zip(clean.prompt, corrupted.prompt, strict=True)) if a != b
+    ]
     span = {"changed": (differing[0], differing[-1] + 1)}
     return (
         replace(clean, spans={**clean.spans, **span}),

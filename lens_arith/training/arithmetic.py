@@ -32,16 +32,31 @@ class ArithmeticRun:
             "data": {name: data_hash(examples) for name, examples in self.sets.items()} or None,
         }
         task = task_for(data.preset or "pilot", **data.task)
-        trained_on = {"preset": data.preset, **task.model_dump(mode="json")} if data.preset else None
+        trained_on = (
+            {"preset": data.preset, **task.model_dump(mode="json")} if data.preset else None
+        )
         if data.preset:
             source, size = generated(task, seed), min(_HELD_OUT, max(1, task.size() // 40))
-            self.sets = {split: task.sample(size, split, seed) for split in ("val", "test")} | self.sets
+            self.sets = {
+                split: task.sample(size, split, seed) for split in ("val", "test")
+            } | self.sets
         else:
             source = shuffled(self.sets["train"], seed)
             self._warn_of_overlap()
         text = TextFormat(bos="<BOS>", eos="<EOS>", spacing=data.spacing, separator=data.separator)
-        written = {c for s in self.sets.values() for e in s for c in text.render(e.prompt)[0] + str(e.answer)}
-        vocab = ["<PAD>", "<BOS>", "<EOS>", *task.characters(), *sorted(written - set(task.characters()))]
+        written = {
+            c
+            for s in self.sets.values()
+            for e in s
+            for c in text.render(e.prompt)[0] + str(e.answer)
+        }
+        vocab = [
+            "<PAD>",
+            "<BOS>",
+            "<EOS>",
+            *task.characters(),
+            *sorted(written - set(task.characters())),
+        ]
         spec = ModelSpec(architecture=config.model, vocab=vocab, text=text, task=trained_on)
         self.model = place_model(build(spec, seed), pick_device(device))
         self.runner, self.seed = runner_for(self.model), seed
@@ -49,18 +64,24 @@ class ArithmeticRun:
         self.settings = config.training.in_steps(len(self.sets.get("train", ())))
         if late := [step for step in self.settings.snapshots if step > (self.settings.steps or 0)]:
             raise InputError(f"snapshots {late} come after the last step, {self.settings.steps}.")
-        self.stream = stream(self.runner, source, self.settings.batch_size, self.settings.loss, seed)
+        self.stream = stream(
+            self.runner, source, self.settings.batch_size, self.settings.loss, seed
+        )
 
     def _warn_of_overlap(self) -> None:
         seen = {example.prompt for example in self.sets["train"]}
         for name in sorted(self.sets.keys() - {"train"}):
             if count := sum(example.prompt in seen for example in self.sets[name]):
-                warn(f"{count} of the {len(self.sets[name])} {name} prompts are in the training data too.")
+                warn(
+                    f"{count} of the {len(self.sets[name])} {name} prompts are in the training data too."
+                )
 
     def fit(self, out: Path) -> list[dict[str, Any]]:
         """Train, or go on training, in `out`. Returns the learning curve."""
         trainer = Trainer(self.runner, self.stream, self.settings, out, self.recipe)
-        trainer.fit(self.settings.steps or 0, self.seed, lambda: self._validate(self.rows.get("val")))
+        trainer.fit(
+            self.settings.steps or 0, self.seed, lambda: self._validate(self.rows.get("val"))
+        )
         return trainer.curve
 
     def _validate(self, rows: list[Row] | None) -> dict[str, float]:

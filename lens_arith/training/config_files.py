@@ -17,12 +17,18 @@ def read_config(source: str) -> Config:
     path, shipped = Path(source), {p.stem: p for p in sorted(asset("configs").glob("*.yaml"))}
     if not path.is_file():
         if source not in shipped:
-            raise InputError(f"There is no file {source}. {unknown('shipped config', source, shipped)}")
+            raise InputError(
+                f"There is no file {source}. {unknown('shipped config', source, shipped)}"
+            )
         path = shipped[source]
     values = read_yaml(path)
     sections = {name: values.get(name) for name in ("model", "data", "training")}
     if all(isinstance(section, dict) for section in sections.values()):
-        if {"vocab_size", "use_steps", "step_masking_mode", "logging"} & {*values, *values["model"], *values["data"]}:
+        if {"vocab_size", "use_steps", "step_masking_mode", "logging"} & {
+            *values,
+            *values["model"],
+            *values["data"],
+        }:
             _from_step_free(values, path)
         for key in _PATHS:
             if isinstance(name := values["data"].get(key), str):

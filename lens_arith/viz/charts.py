@@ -57,7 +57,10 @@ def heatmap(
     for rows, place in panels:
         cells = rows.assign(_x=labels(rows, x), _y=labels(rows, y))
         xs, ys = cells["_x"].unique(), cells["_y"].unique()
-        bounds = [f"{a:.3g} to {b:.3g}" for a, b in zip(rows[f"{prefix}low"], rows[f"{prefix}high"], strict=True)]
+        bounds = [
+            f"{a:.3g} to {b:.3g}"
+            for a, b in zip(rows[f"{prefix}low"], rows[f"{prefix}high"], strict=True)
+        ]
         grid = cells.assign(_bounds=bounds).set_index(["_y", "_x"])
         z, notes = (grid[c].unstack().reindex(index=ys, columns=xs) for c in (value, "_bounds"))
         tallest = max(tallest, len(ys))
@@ -98,7 +101,10 @@ def lines(
 
     def add(rows: pd.DataFrame, column: str, name: str, place: Any, **style: Any) -> None:
         xs = rows[x[0]] if numeric else labels(rows, x) if x else ["all"] * len(rows)
-        legend = {"legendgroup": name, "showlegend": name not in shown and (len(names) > 1 or bool(references))}
+        legend = {
+            "legendgroup": name,
+            "showlegend": name not in shown and (len(names) > 1 or bool(references)),
+        }
         figure.add_trace(go.Scatter(x=xs, y=rows[column], name=name, **legend, **style), **place)
         shown.add(name)
 
@@ -110,10 +116,26 @@ def lines(
             add(rows, value, name or text(unit), place, offsetgroup=f"-{name}", **style)
             for dash, (column, label) in zip(_DASHES, (references or {}).items(), strict=False):
                 line = {"color": GREY, "dash": dash, "width": 1.3}
-                marker = {"symbol": ["line-ew-open", "x-thin-open", "circle-open", "square-open"][_DASHES.index(dash)], "size": 9}
+                marker = {
+                    "symbol": ["line-ew-open", "x-thin-open", "circle-open", "square-open"][
+                        _DASHES.index(dash)
+                    ],
+                    "size": 9,
+                }
                 mode = "lines" if joined and len(rows) > 1 else "markers"
-                add(rows, column, text(label), place, mode=mode, line=line, marker=marker, offsetgroup=f"-{name}")
-    figure.update_xaxes(title=text(".".join(x).replace("_", " ")), type="linear" if numeric else "category")
+                add(
+                    rows,
+                    column,
+                    text(label),
+                    place,
+                    mode=mode,
+                    line=line,
+                    marker=marker,
+                    offsetgroup=f"-{name}",
+                )
+    figure.update_xaxes(
+        title=text(".".join(x).replace("_", " ")), type="linear" if numeric else "category"
+    )
     if numeric and pd.api.types.is_integer_dtype(table[x[0]]) and table[x[0]].abs().max() < 20:
         figure.update_xaxes(dtick=1)
     figure.update_yaxes(title=text(unit), col=1)

@@ -8,7 +8,11 @@ import plotly.graph_objects as go
 from lens_arith.results import Result
 from lens_arith.viz.charts import heatmap, lines
 
-CONTROLS = {"baseline": "best constant", "control": "shuffled labels", "untrained": "untrained model"}
+CONTROLS = {
+    "baseline": "best constant",
+    "control": "shuffled labels",
+    "untrained": "untrained model",
+}
 _PLACES = ("layer", "head", "neuron", "position")
 
 
@@ -19,7 +23,9 @@ def describe(analysis: str, settings: dict) -> tuple[str, str]:
     if analysis == "ablate":
         return f"Ablating {site} ({settings['method']})", f"change in {metric}"
     if analysis == "patch":
-        return f"Patching {site}", f"share of {metric} restored" if settings["normalize"] else metric
+        return f"Patching {site}", f"share of {metric} restored" if settings[
+            "normalize"
+        ] else metric
     if analysis == "probe":
         return f"Probing {site} for {settings['label']}", metric
     return metric.capitalize(), metric
@@ -32,7 +38,9 @@ def plot(result: Result) -> go.Figure:
     return draw(result.table, result.keys, analysis, title, unit)
 
 
-def draw(table: pd.DataFrame, keys: Sequence[str], analysis: str, title: str, unit: str) -> go.Figure:
+def draw(
+    table: pd.DataFrame, keys: Sequence[str], analysis: str, title: str, unit: str
+) -> go.Figure:
     """A heatmap where rows have two coordinates in the model, else points with their intervals."""
     places = [key for key in _PLACES if key in keys]
     others = [key for key in keys if key not in places]
@@ -59,7 +67,21 @@ def learning_curve(curve: pd.DataFrame) -> list[go.Figure]:
     figures = [loss.update_yaxes(type="log")]
     if scored := [column for column in curve if column.startswith("accuracy")]:
         tidy = curve.melt("examples", scored, "set", "accuracy_")
-        tidy["set"] = tidy["set"].str.replace("accuracy_", "").str.replace("_", " ").replace("accuracy", "all")
+        tidy["set"] = (
+            tidy["set"]
+            .str.replace("accuracy_", "")
+            .str.replace("_", " ")
+            .replace("accuracy", "all")
+        )
         title = "Whole answers right on the validation set"
-        figures.append(lines(tidy, x=["examples"], series=["set"], value="accuracy_", title=title, unit="accuracy"))
+        figures.append(
+            lines(
+                tidy,
+                x=["examples"],
+                series=["set"],
+                value="accuracy_",
+                title=title,
+                unit="accuracy",
+            )
+        )
     return figures

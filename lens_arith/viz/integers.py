@@ -13,7 +13,9 @@ Points = tuple[np.ndarray, np.ndarray, np.ndarray]
 """x, y, and the property that colours them."""
 
 
-def _with_menu(numbers: Sequence[int], views: Mapping[str, Points], title: str, axes: tuple[str, str]) -> go.Figure:
+def _with_menu(
+    numbers: Sequence[int], views: Mapping[str, Points], title: str, axes: tuple[str, str]
+) -> go.Figure:
     figure, owners = go.Figure(), []
     for name, (x, y, labels) in views.items():
         binary = labels.dtype == bool
@@ -27,21 +29,49 @@ def _with_menu(numbers: Sequence[int], views: Mapping[str, Points], title: str, 
                 hovertemplate="%{customdata}<extra></extra>", visible=name == next(iter(views)),
             )  # fmt: skip
             owners.append(name)
-    buttons = [{"label": text(name), "method": "restyle", "args": [{"visible": [o == name for o in owners]}]} for name in views]
-    figure.update_layout(updatemenus=[{"buttons": buttons, "x": 1, "xanchor": "right", "y": 1.14}], xaxis_title=axes[0], yaxis_title=axes[1])
+    buttons = [
+        {
+            "label": text(name),
+            "method": "restyle",
+            "args": [{"visible": [o == name for o in owners]}],
+        }
+        for name in views
+    ]
+    figure.update_layout(
+        updatemenus=[{"buttons": buttons, "x": 1, "xanchor": "right", "y": 1.14}],
+        xaxis_title=axes[0],
+        yaxis_title=axes[1],
+    )
     return finish(figure, title, 480)
 
 
-def integer_map(numbers: Sequence[int], vectors: Vectors, properties: Mapping[str, np.ndarray]) -> go.Figure:
+def integer_map(
+    numbers: Sequence[int], vectors: Vectors, properties: Mapping[str, np.ndarray]
+) -> go.Figure:
     centred = vectors - vectors.mean(0)
-    x, y = (centred @ np.linalg.svd(centred, full_matrices=False)[2][[0, min(1, vectors.shape[1] - 1)]].T).T
+    x, y = (
+        centred
+        @ np.linalg.svd(centred, full_matrices=False)[2][[0, min(1, vectors.shape[1] - 1)]].T
+    ).T
     views = {name: (x, y, labels) for name, labels in properties.items()}
-    return _with_menu(numbers, views, "A map of the integers", ("first principal component", "second"))
+    return _with_menu(
+        numbers, views, "A map of the integers", ("first principal component", "second")
+    )
 
 
-def best_dimensions(numbers: Sequence[int], vectors: Vectors, properties: Mapping[str, np.ndarray], best: Mapping[str, int]) -> go.Figure:
-    views = {f"{name} (dimension {at})": (np.array(numbers), vectors[:, at], properties[name]) for name, at in best.items()}
-    return _with_menu(numbers, views, "Each property along its best dimension", ("n", "value in that dimension"))
+def best_dimensions(
+    numbers: Sequence[int],
+    vectors: Vectors,
+    properties: Mapping[str, np.ndarray],
+    best: Mapping[str, int],
+) -> go.Figure:
+    views = {
+        f"{name} (dimension {at})": (np.array(numbers), vectors[:, at], properties[name])
+        for name, at in best.items()
+    }
+    return _with_menu(
+        numbers, views, "Each property along its best dimension", ("n", "value in that dimension")
+    )
 
 
 def spectrum(vectors: Vectors) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +84,20 @@ def spectrum(vectors: Vectors) -> tuple[np.ndarray, np.ndarray]:
 def spectrum_figure(vectors: Vectors) -> go.Figure:
     frequencies, shares = spectrum(vectors)
     hover = "period %{customdata:.2f}: %{y:.2%}<extra></extra>"
-    figure = go.Figure(go.Scatter(x=frequencies, y=shares, customdata=1 / frequencies, line={"width": 1}, hovertemplate=hover))
+    figure = go.Figure(
+        go.Scatter(
+            x=frequencies,
+            y=shares,
+            customdata=1 / frequencies,
+            line={"width": 1},
+            hovertemplate=hover,
+        )
+    )
     periods = [100, 10, 5, 4, 3, 2.5, 2]
-    figure.update_xaxes(title="period", tickvals=[1 / p for p in periods], ticktext=periods, range=[-0.005, 0.51])
-    return finish(figure.update_yaxes(title="share of variance", type="log", dtick=1), "Fourier spectrum over n")
+    figure.update_xaxes(
+        title="period", tickvals=[1 / p for p in periods], ticktext=periods, range=[-0.005, 0.51]
+    )
+    return finish(
+        figure.update_yaxes(title="share of variance", type="log", dtick=1),
+        "Fourier spectrum over n",
+    )

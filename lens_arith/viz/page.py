@@ -67,7 +67,9 @@ def _table(table: Table) -> dict[str, Any]:
         if name in bounded:
             sides = zip(frame[f"{bounded[name]}low"], frame[f"{bounded[name]}high"], strict=True)
             notes = [f"{_cell(low)} to {_cell(high)}" if low < high else "" for low, high in sides]
-        columns[str(name).replace("_", " ")] = list(zip(map(_cell, frame[name]), notes, strict=True))
+        columns[str(name).replace("_", " ")] = list(
+            zip(map(_cell, frame[name]), notes, strict=True)
+        )
     more = len(table.frame) - len(frame)
     rows = list(zip(*columns.values(), strict=True))
     return vars(table) | {"kind": "table", "columns": list(columns), "rows": rows, "more": more}
@@ -90,7 +92,9 @@ def _block(block: Any) -> dict[str, Any]:
     return {"kind": "plotly", "id": name, "figure": json.loads(block.to_json())}
 
 
-def render(title: str, findings: Sequence[str], sections: Sequence[Section], about: str = "") -> str:
+def render(
+    title: str, findings: Sequence[str], sections: Sequence[Section], about: str = ""
+) -> str:
     parts = [(section.title, [_block(block) for block in section.blocks]) for section in sections]
     kinds = {block["kind"] for _, blocks in parts for block in blocks}
     scripts = [get_plotlyjs()] if "plotly" in kinds else []

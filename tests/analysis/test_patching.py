@@ -12,7 +12,9 @@ CORRUPTED = [la.Example(f"{a + 1}+{b}=", a + 1) for a in range(9) for b in (1, 5
 
 
 def test_patching_finds_the_planted_head_and_no_other():
-    heads = la.patch(zoo.planted(), CLEAN, CORRUPTED, site="head").table.set_index(["layer", "head"])["value"]
+    heads = la.patch(zoo.planted(), CLEAN, CORRUPTED, site="head").table.set_index(
+        ["layer", "head"]
+    )["value"]
     assert heads[1, 2] > 0.99 and heads.drop((1, 2)).abs().max() < 0.01
     stream = la.patch(zoo.planted(), CLEAN, CORRUPTED, site="resid_pre", per_position=True).table
     assert stream["value"].tolist() == pytest.approx([1, 0, 0, 0] * 2, abs=0.01)
@@ -55,16 +57,26 @@ def test_the_whole_last_layer_gives_1_for_answers_of_any_length(name, metric):
 
 
 def test_logit_diff_scores_each_answer_whole_and_target_replaces_the_clean_one():
-    model, clean, corrupted = zoo.small("native"), la.Example("99+1=", "100"), la.Example("99+2=", "101")
+    model, clean, corrupted = (
+        zoo.small("native"),
+        la.Example("99+1=", "100"),
+        la.Example("99+2=", "101"),
+    )
 
     def log_p(prompt, answer):
         return la.evaluate(model, la.Example(prompt, answer), metric="log_prob").table["value"][0]
 
     for target in None, ["7"]:
-        row = la.patch(model, clean, corrupted, layers=0, heads=0, normalize=False, target=target).table.iloc[0]
+        row = la.patch(
+            model, clean, corrupted, layers=0, heads=0, normalize=False, target=target
+        ).table.iloc[0]
         wanted = target[0] if target else "100"
-        assert row["baseline"] == pytest.approx(log_p("99+2=", wanted) - log_p("99+2=", "101"), abs=1e-4)
-        assert row["clean"] == pytest.approx(log_p("99+1=", wanted) - log_p("99+1=", "101"), abs=1e-4)
+        assert row["baseline"] == pytest.approx(
+            log_p("99+2=", wanted) - log_p("99+2=", "101"), abs=1e-4
+        )
+        assert row["clean"] == pytest.approx(
+            log_p("99+1=", wanted) - log_p("99+1=", "101"), abs=1e-4
+        )
 
 
 def test_no_result_depends_on_batch_size_or_order(pilot):

@@ -13,7 +13,12 @@ import lens_arith as la
 
 def numbers(values):
     return [
-        la.Example(f"1+{n}=", None, {"number": (2, 2 + len(str(n)))}, {"n": n, "odd": n % 2, "root": [n**0.5, n / 9]})
+        la.Example(
+            f"1+{n}=",
+            None,
+            {"number": (2, 2 + len(str(n)))},
+            {"n": n, "odd": n % 2, "root": [n**0.5, n / 9]},
+        )
         for n in values
     ]
 
@@ -24,7 +29,10 @@ TRAIN, TEST = numbers(n for n in range(300) if n % 3), numbers(range(0, 300, 3))
 @pytest.mark.parametrize("name", ["native", "llama", "mamba", "bert"])
 def test_activations_are_those_of_the_cache(name):
     model, examples = zoo.small(name), numbers([7, 123, 45, 46])
-    pooled = {pool: la.activations(model, examples, positions="number", pool=pool) for pool in ("mean", "last")}
+    pooled = {
+        pool: la.activations(model, examples, positions="number", pool=pool)
+        for pool in ("mean", "last")
+    }
     for i, example in enumerate(examples):
         cache = model.run_with_cache(example.prompt)[1]
         own = torch.stack([cache["resid_post", layer][0, 3:-1] for layer in range(3)])
@@ -42,7 +50,11 @@ def test_probes_agree_with_scikit_learn():
     assert result.probes[1].score(held, truth) == result.table["value"][1]
     assert result.table["baseline"][1] == 0.5
     vector = la.probe(model, TRAIN, TEST, label="root", positions="number")
-    r2 = r2_score([e.labels["root"] for e in TEST], vector.probes[1].predict(held), multioutput="variance_weighted")
+    r2 = r2_score(
+        [e.labels["root"] for e in TEST],
+        vector.probes[1].predict(held),
+        multioutput="variance_weighted",
+    )
     assert vector.table["value"][1] == pytest.approx(r2, abs=1e-5)
     assert vector.table["control"].max() < 0.2 < vector.table["low"].min()
 
@@ -50,7 +62,9 @@ def test_probes_agree_with_scikit_learn():
 def test_a_planted_feature_is_found_only_where_it_is():
     examples = [la.Example(f"{a}+{b}=", None, {}, {"a": a}) for a in range(10) for b in range(10)]
     train, test = ([e for e in examples if (e.prompt[2] < "7") == side] for side in (True, False))
-    table = la.probe(zoo.planted(), train, test, label="a", site="resid_pre", layers=0, per_position=True).table
+    table = la.probe(
+        zoo.planted(), train, test, label="a", site="resid_pre", layers=0, per_position=True
+    ).table
     assert table["value"].tolist() == pytest.approx([1, 0.1, 0.1, 0.1])
 
 
@@ -58,7 +72,9 @@ def test_a_label_per_character_probes_tokens_and_counts_expressions(pilot):
     train, test = la.tasks.arithmetic(80, split="train"), la.tasks.arithmetic(40)
     result = la.probe(pilot, train, test, label="char_depth", layers=[1])
     row = result.table.iloc[0]
-    assert row["n"] == 40 and result.per_example["samples"].tolist() == [len(e.prompt) for e in test]
+    assert row["n"] == 40 and result.per_example["samples"].tolist() == [
+        len(e.prompt) for e in test
+    ]
     assert row["low"] > 0.8 > max(row["baseline_high"], row["control_high"])
     assert row["baseline"] == np.mean([d == 0 for e in test for d in e.labels["char_depth"]])
     assert row["untrained_low"] <= row["untrained"] <= row["untrained_high"]

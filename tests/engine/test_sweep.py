@@ -32,7 +32,9 @@ def site_at(runner, kind, layer, positions, unit=1):
 
 
 def assert_exact(runner, rows, cells, metric, batch_size=None):
-    fast, naive = (sweep(runner, rows, cells, metric, naive=n, batch_size=batch_size) for n in (False, True))
+    fast, naive = (
+        sweep(runner, rows, cells, metric, naive=n, batch_size=batch_size) for n in (False, True)
+    )
     np.testing.assert_allclose(fast.edited, naive.edited, atol=1e-4, rtol=0)
     np.testing.assert_allclose(fast.baseline, naive.baseline, atol=1e-4, rtol=0)
     return np.nanmax(np.abs(naive.edited - naive.baseline), axis=(1, 2))
@@ -61,11 +63,26 @@ def test_random_cells_on_random_problems(name, data):
     donors = [list(row.ids) for row in rows]
     for donor in donors:  # Each shares its start with its row, up to some position.
         donor[data.draw(st.integers(1, len(donor) - 1))] = 9
-    edits = [Donated(donors), *(edit_for(m, rows, rows, 0) for m in ("zero", "mean", "position_mean", mixing))]
-    parts = st.sampled_from(list(runner.sites)), st.integers(0, 2), st.sampled_from(POSITIONS), st.sampled_from([0, 1, None])
-    targets = st.builds(Target, st.builds(site_at, st.just(runner), *parts), st.just(edits[0]) | st.sampled_from(edits), st.none())
+    edits = [
+        Donated(donors),
+        *(edit_for(m, rows, rows, 0) for m in ("zero", "mean", "position_mean", mixing)),
+    ]
+    parts = (
+        st.sampled_from(list(runner.sites)),
+        st.integers(0, 2),
+        st.sampled_from(POSITIONS),
+        st.sampled_from([0, 1, None]),
+    )
+    targets = st.builds(
+        Target,
+        st.builds(site_at, st.just(runner), *parts),
+        st.just(edits[0]) | st.sampled_from(edits),
+        st.none(),
+    )
     cells = data.draw(st.lists(st.lists(targets, min_size=1, max_size=3), min_size=3, max_size=8))
-    metric = Metric(data.draw(st.sampled_from(["log_prob", "kl"])), per_token=data.draw(st.booleans()))
+    metric = Metric(
+        data.draw(st.sampled_from(["log_prob", "kl"])), per_token=data.draw(st.booleans())
+    )
     assert_exact(runner, rows, cells, metric, data.draw(st.sampled_from([None, 1])))
 
 
@@ -81,8 +98,19 @@ def test_continuing_from_a_shared_start(name):
 def test_the_engine_does_a_fraction_of_the_work(monkeypatch):
     model, work = zoo.small("native"), []
     block = NativeRunner._block
-    monkeypatch.setattr(NativeRunner, "_block", lambda self, layer, resid, part: work.append(resid.shape[:2].numel()) or block(self, layer, resid, part))
-    la.patch(model, [la.Example("3+4=7, 2+6=8, 5+1=", "6")], [la.Example("3+4=7, 2+6=8, 5+2=", "7")], normalize=False)
+    monkeypatch.setattr(
+        NativeRunner,
+        "_block",
+        lambda self, layer, resid, part: (
+            work.append(resid.shape[:2].numel()) or block(self, layer, resid, part)
+        ),
+    )
+    la.patch(
+        model,
+        [la.Example("3+4=7, 2+6=8, 5+1=", "6")],
+        [la.Example("3+4=7, 2+6=8, 5+2=", "7")],
+        normalize=False,
+    )
     whole_passes = 2 * (12 + 2) * 3 * 20
     assert sum(work) < whole_passes / 3
 
@@ -100,13 +128,23 @@ def test_a_users_own_code_is_honoured_and_kept(name, how):
         mlp.register_forward_hook(lambda module, args, x: x.flip(1))
     else:
         mlp.forward = lambda x: forward(x).flip(1)
-    result = la.ablate(model, la.Example("3+4=7, 5+1=", "6"), layers=1, heads=2, positions=-1, method="zero", metric="log_prob")
+    result = la.ablate(
+        model,
+        la.Example("3+4=7, 5+1=", "6"),
+        layers=1,
+        heads=2,
+        positions=-1,
+        method="zero",
+        metric="log_prob",
+    )
 
     def zero(z, hook):
         z[:, -1, 2] = 0
 
     logits = model.run_with_hooks("3+4=7, 5+1=", fwd_hooks=[("blocks.1.attn.hook_z", zero)])
-    assert result.table["value"][0] == pytest.approx(logits[0, -1].log_softmax(-1)[zoo.VOCAB.index("6")].item(), abs=1e-5)
+    assert result.table["value"][0] == pytest.approx(
+        logits[0, -1].log_softmax(-1)[zoo.VOCAB.index("6")].item(), abs=1e-5
+    )
     assert not torch.allclose(model("3+4=7, 5+1="), plain)
 
 
@@ -114,7 +152,9 @@ def test_a_hook_that_never_fires_is_an_error():
     own = zoo.stock()
     own.blocks[1].mlp.forward = lambda x: x
     with pytest.raises(la.InputError, match="never reached the hook blocks.1.mlp.hook_post"):
-        la.ablate(la.wrap(own, vocab=zoo.VOCAB), zoo.PROBLEMS, site="neuron", layers=1, method="zero")
+        la.ablate(
+            la.wrap(own, vocab=zoo.VOCAB), zoo.PROBLEMS, site="neuron", layers=1, method="zero"
+        )
 
 
 def test_running_out_of_memory_halves_the_batch(monkeypatch):
@@ -128,7 +168,9 @@ def test_running_out_of_memory_halves_the_batch(monkeypatch):
         return run(self, tokens, part)
 
     monkeypatch.setattr(NativeRunner, "_forward", cramped)
-    np.testing.assert_allclose(la.ablate(model, zoo.PROBLEMS, metric="log_prob").table["value"], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        la.ablate(model, zoo.PROBLEMS, metric="log_prob").table["value"], expected, atol=1e-5
+    )
     assert refused
 
 
@@ -137,5 +179,7 @@ def test_running_out_of_memory_halves_the_batch(monkeypatch):
 def test_cuda_agrees_with_the_cpu(name):
     cpu, gpu = zoo.small(name), zoo.small.__wrapped__(name).to("cuda")
     for method in METHODS:
-        a, b = (la.ablate(m, zoo.PROBLEMS, method=method, metric="log_prob").table for m in (cpu, gpu))
+        a, b = (
+            la.ablate(m, zoo.PROBLEMS, method=method, metric="log_prob").table for m in (cpu, gpu)
+        )
         np.testing.assert_allclose(a["value"], b["value"], atol=1e-3)

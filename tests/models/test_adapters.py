@@ -21,7 +21,10 @@ def test_wrapping_shares_weights_and_leaves_the_model_as_it_was():
     assert isinstance(model, HookedRootModule)
     assert all(a is b for a, b in zip(model.parameters(), own.parameters(), strict=True))
     assert torch.equal(model("1+1="), model("1+1="))  # Dropout is off.
-    assert (la.ablate(model, zoo.PROBLEMS, method=lambda x, _: x, metric="kl").table["value"].abs() < 1e-6).all()
+    assert (
+        la.ablate(model, zoo.PROBLEMS, method=lambda x, _: x, metric="kl").table["value"].abs()
+        < 1e-6
+    ).all()
     assert la.unwrap(model) is own
     assert before == [(dict(vars(module)), dict(module._forward_hooks)) for module in own.modules()]
 
@@ -30,7 +33,10 @@ def test_wrapping_shares_weights_and_leaves_the_model_as_it_was():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_kept_and_reduced_in_fp32(name, dtype):
     model = la.wrap(zoo.raw(name).to(dtype), vocab=zoo.VOCAB, bos="<BOS>")
-    ours, full = (la.ablate(m, zoo.PROBLEMS, site="resid_pre", positions=-2, metric="log_prob") for m in (model, zoo.small(name)))
+    ours, full = (
+        la.ablate(m, zoo.PROBLEMS, site="resid_pre", positions=-2, metric="log_prob")
+        for m in (model, zoo.small(name))
+    )
     assert list(ours.table["value"]) == pytest.approx(list(full.table["value"]), rel=0.05)
     assert la.activations(model, zoo.PROBLEMS).dtype == torch.float32
     assert next(model.parameters()).dtype == dtype
@@ -48,7 +54,10 @@ def test_gradients_flow_through_hooks():
 def test_gpt2_activations_match_transformerlens():
     model = zoo.real("distilbert/distilgpt2")
     oracle = HookedTransformer.from_pretrained_no_processing(
-        "distilgpt2", hf_model=copy.deepcopy(la.unwrap(model)), tokenizer=copy.deepcopy(model.tokenizer), device="cpu"
+        "distilgpt2",
+        hf_model=copy.deepcopy(la.unwrap(model)),
+        tokenizer=copy.deepcopy(model.tokenizer),
+        device="cpu",
     )
     tokens = model.to_tokens("3+4=7, 2+6=8, 5+1=")
     ours, theirs = model.run_with_cache(tokens)[1], oracle.run_with_cache(tokens)[1]
@@ -74,10 +83,16 @@ def test_editing_the_state_matches_a_step_by_step_recurrence(name):
 
     with model.hooks([("blocks.2.mixer.hook_ssm_state", edit)]):
         edited, seen = model.run_with_cache(tokens)
-    later = [at for at in range(tokens.shape[1]) if at != 4]  # We also read position 4 from its new state.
-    torch.testing.assert_close(edited[:, later], torch.cat(steps, 1)[:, later], atol=1e-4, rtol=1e-4)
+    later = [
+        at for at in range(tokens.shape[1]) if at != 4
+    ]  # We also read position 4 from its new state.
+    torch.testing.assert_close(
+        edited[:, later], torch.cat(steps, 1)[:, later], atol=1e-4, rtol=1e-4
+    )
     last = seen["blocks.2.mixer.hook_ssm_state"][:, -1]
-    torch.testing.assert_close(last, cache.get_recurrent_state(2, state_idx=0), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        last, cache.get_recurrent_state(2, state_idx=0), atol=1e-4, rtol=1e-4
+    )
     assert (edited - model(tokens))[:, 5].abs().max() > 1e-2
 
 
@@ -99,9 +114,13 @@ def test_dream_scores_masks_with_shifted_logits_and_denoises_with_live_hooks():
     prompt = model.to_tokens("6*7=")
     logits = model(F.pad(prompt, (0, 2), value=mask))[0, prompt.shape[1] - 1 : -1].log_softmax(-1)
     expected = logits[0, zoo.VOCAB.index("4")] + logits[1, zoo.VOCAB.index("2")]
-    assert la.evaluate(model, la.Example("6*7=", "42"), metric="log_prob").table["value"][0] == pytest.approx(float(expected), abs=1e-5)
+    assert la.evaluate(model, la.Example("6*7=", "42"), metric="log_prob").table["value"][
+        0
+    ] == pytest.approx(float(expected), abs=1e-5)
     masked, blank = [], la.unwrap(model).get_input_embeddings().weight[mask]
-    with model.hooks([("hook_embed", lambda x, hook: masked.append(int((x == blank).all(-1).sum())))]):
+    with model.hooks(
+        [("hook_embed", lambda x, hook: masked.append(int((x == blank).all(-1).sum())))]
+    ):
         hooked = la.generate(model, "6*7=", max_new_tokens=3)
     assert masked == [3, 2, 1]
     assert hooked == la.generate(model, "6*7=", max_new_tokens=3)
@@ -115,31 +134,50 @@ def test_a_dream_folder_loads_without_running_its_code(tmp_path):
     config["auto_map"] = {"AutoConfig": "remote.DreamConfig", "AutoModel": "remote.DreamModel"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "remote.py").write_text("raise SystemExit('remote code ran')")
-    (tmp_path / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(["<|endoftext|>", *zoo.VOCAB[1:]])}))
+    (tmp_path / "vocab.json").write_text(
+        json.dumps({t: i for i, t in enumerate(["<|endoftext|>", *zoo.VOCAB[1:]])})
+    )
     (tmp_path / "merges.txt").write_text("#version: 0.2\n")
-    remote = {"tokenizer_class": "DreamTokenizer", "auto_map": {"AutoTokenizer": ["remote.DreamTokenizer", None]}}
+    remote = {
+        "tokenizer_class": "DreamTokenizer",
+        "auto_map": {"AutoTokenizer": ["remote.DreamTokenizer", None]},
+    }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(remote))
-    ours, expected = (la.evaluate(m, zoo.PROBLEMS, metric="log_prob").table["value"][0] for m in (la.load(tmp_path), la.wrap(own, vocab=zoo.VOCAB, family="dream")))
+    ours, expected = (
+        la.evaluate(m, zoo.PROBLEMS, metric="log_prob").table["value"][0]
+        for m in (la.load(tmp_path), la.wrap(own, vocab=zoo.VOCAB, family="dream"))
+    )
     assert ours == pytest.approx(expected, abs=1e-5)
 
 
 def test_an_unknown_architecture_can_be_added_and_is_checked(monkeypatch):
     monkeypatch.setattr(families, "FAMILIES", dict(families.FAMILIES))
-    shape = {"vocab_size": 22, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    shape = {
+        "vocab_size": 22,
+        "hidden_size": 16,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+    }
     mistral = transformers.MistralForCausalLM(transformers.MistralConfig(**shape))
     with pytest.raises(la.InputError, match="add_family.'mistral'"):
         la.wrap(mistral, vocab=zoo.VOCAB)
     la.add_family("mistral", like="llama")
     assert len(la.ablate(la.wrap(mistral, vocab=zoo.VOCAB), zoo.PROBLEMS).table) == 4
     la.add_family("granite", like="llama")
-    granite = transformers.GraniteForCausalLM(transformers.GraniteConfig(**shape, logits_scaling=4.0))
+    granite = transformers.GraniteForCausalLM(
+        transformers.GraniteConfig(**shape, logits_scaling=4.0)
+    )
     with pytest.raises(la.InputError, match="logits differ"):
         la.wrap(granite, vocab=zoo.VOCAB)
 
 
 def test_a_base_model_is_read_but_not_scored():
     model = la.wrap(zoo.raw("gpt2").base_model, vocab=zoo.VOCAB, bos="<BOS>")
-    torch.testing.assert_close(la.activations(model, zoo.PROBLEMS), la.activations(zoo.small("gpt2"), zoo.PROBLEMS))
+    torch.testing.assert_close(
+        la.activations(model, zoo.PROBLEMS), la.activations(zoo.small("gpt2"), zoo.PROBLEMS)
+    )
     with pytest.raises(la.InputError, match="no language-model head"):
         la.evaluate(model, zoo.PROBLEMS)
 
@@ -153,7 +191,9 @@ def test_a_model_too_large_is_refused_from_its_config_alone(tmp_path):
 @pytest.mark.parametrize(("thinking", "ending"), [(True, "=,"), (False, "=,()")])
 def test_chat_templates_keep_spans_and_one_start_token(thinking, ending):
     tokenizer = copy.deepcopy(zoo.small("qwen3").tokenizer)
-    tokenizer.chat_template = "<BOS>12,{{ messages[0].content | trim }},{% if enable_thinking is false %}(){% endif %}"
+    tokenizer.chat_template = (
+        "<BOS>12,{{ messages[0].content | trim }},{% if enable_thinking is false %}(){% endif %}"
+    )
     model = la.wrap(zoo.raw("qwen3"), tokenizer, bos="<BOS>", chat=True, thinking=thinking)
     (row,) = encode(runner_for(model), [la.Example(" 3+12=", "15", {"n": (3, 5)})])
     assert model.to_string(row.ids) == f"<BOS>12,3+12{ending}1"
@@ -165,13 +205,18 @@ def test_a_real_chat_template():
     model = la.wrap(plain, plain.tokenizer, chat=True)
     (row,) = encode(runner_for(model), [la.Example("Round 347.", None, {"n": (6, 9)})])
     turn = [{"role": "user", "content": "Round 347."}]
-    assert row.ids == plain.tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    assert (
+        row.ids
+        == plain.tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    )
     assert model.to_string([row.ids[at] for at in row.positions("n")]) == "347"
 
 
 def test_answers_keep_their_space_and_never_merge_with_the_prompt():
     model = zoo.real("distilbert/distilgpt2")
-    bare, spaced = encode(runner_for(model), [la.Example("It is:", "7"), la.Example("It is:", " 7")])
+    bare, spaced = encode(
+        runner_for(model), [la.Example("It is:", "7"), la.Example("It is:", " 7")]
+    )
     assert [model.to_string(row.targets) for row in (bare, spaced)] == ["7", " 7"]
     with pytest.warns(la.InputWarning, match="would merge"):
         (row,) = encode(runner_for(model), [la.Example("2-9=", "-7")])
@@ -181,6 +226,11 @@ def test_answers_keep_their_space_and_never_merge_with_the_prompt():
 def test_the_trained_mamba_has_learned_and_runs_in_transformers():
     model, examples = la.load("pilot-mamba"), la.tasks.arithmetic(300)
     assert la.evaluate(model, examples).table["low"][0] > 0.4
-    assert la.ablate(model, examples, site="ssm_state", layers=0, method="zero").table["effect_high"][0] < -0.1
+    assert (
+        la.ablate(model, examples, site="ssm_state", layers=0, method="zero").table["effect_high"][
+            0
+        ]
+        < -0.1
+    )
     tokens = model.to_tokens("(3+4)*5=")
     torch.testing.assert_close(model(tokens), la.unwrap(model)(tokens).logits, atol=1e-4, rtol=1e-4)

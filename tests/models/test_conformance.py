@@ -60,7 +60,9 @@ def test_every_hook_fires_in_transformerlens_shapes(model):
 def test_identity_edits_change_nothing_and_real_ones_reach_every_row(model):
     tokens = model.to_tokens([TEXTS[0]] * 2)
     plain = model(tokens)
-    assert_near(model.run_with_hooks(tokens, fwd_hooks=[(lambda _: True, lambda x, hook: x.clone())]), plain)
+    assert_near(
+        model.run_with_hooks(tokens, fwd_hooks=[(lambda _: True, lambda x, hook: x.clone())]), plain
+    )
 
     def in_place(x, hook):
         x[..., 0] = 2.0
@@ -82,7 +84,9 @@ def test_the_residual_stream_adds_up(model):
             stream = block.attention.output.LayerNorm(stream)
         assert_near(stream + at.get("mlp_out", 0), at["resid_post"])
         if layer + 1 < model.cfg.n_layers:
-            assert_near(runner_for(model).leaving(layer, at["resid_post"]), cache["resid_pre", layer + 1])
+            assert_near(
+                runner_for(model).leaving(layer, at["resid_post"]), cache["resid_pre", layer + 1]
+            )
 
 
 def test_an_edit_of_resid_mid_reaches_the_skip_connection(model):
@@ -134,7 +138,9 @@ def test_zeroing_a_head_equals_zeroing_its_output_weights(model):
     expected = la.evaluate(model, example, metric="log_prob").table["value"][0]
     rows.copy_(saved)
     assert abs(ablated.table["effect"][0]) > 1e-4
-    assert ablated.table["value"][0] == pytest.approx(expected, abs=1e-4 if model.cfg.d_model < 100 else 5e-3)
+    assert ablated.table["value"][0] == pytest.approx(
+        expected, abs=1e-4 if model.cfg.d_model < 100 else 5e-3
+    )
 
 
 def test_every_analysis_runs(model):
@@ -145,7 +151,9 @@ def test_every_analysis_runs(model):
     patched = la.patch(model, clean, corrupted, site="resid_post", layers=model.cfg.n_layers - 1)
     assert patched.table["value"][0] == pytest.approx(1, abs=5e-3)
     examples = [la.Example(f"{n}+1=", labels={"odd": n % 2}) for n in range(12)]
-    probed = la.probe(model, examples[:8], examples[8:], label="odd", layers=0, untrained=model.cfg.d_model < 100)
+    probed = la.probe(
+        model, examples[:8], examples[8:], label="odd", layers=0, untrained=model.cfg.d_model < 100
+    )
     assert probed.probes[0].coef_.shape == (1, model.cfg.d_model)
     view = la.attention(model, TEXTS[0], layers=1)
     assert view.patterns.sum(-1) == pytest.approx(1, abs=1e-4)

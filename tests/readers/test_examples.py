@@ -54,7 +54,7 @@ def test_workbooks(tmp_path):
 
 def test_the_shared_cases(shared):
     folder = shared / "inputs"
-    for name in "clean.csv excel_semicolons.csv unicode_text.tsv typed.txt pandas_export.jsonl no_answers.txt".split():
+    for name in ["clean.csv", "excel_semicolons.csv", "unicode_text.tsv", "typed.txt", "pandas_export.jsonl", "no_answers.txt"]:
         assert read(folder / name) == [("(3+4)*5=", "35"), ("2-9=", "-7"), ("8-(2*3)=", "2")]
     for name, cause in ("turned_into_date", "line 3.*date"), ("unbalanced", "line 4.*unclosed"):
         with pytest.raises(la.InputError, match=cause):
@@ -65,7 +65,9 @@ def test_the_shared_cases(shared):
 
 def test_sentences_stay_as_typed_and_columns_become_labels(tmp_path):
     (tmp_path / "a.csv").write_text('prompt,answer,size,odd\n"3+4=7,  2 × 2 is ", four,4.0,FALSE\n')
-    assert la.read_examples(tmp_path / "a.csv") == [la.Example("3+4=7,  2 × 2 is ", " four", {}, {"size": 4, "odd": False})]
+    assert la.read_examples(tmp_path / "a.csv") == [
+        la.Example("3+4=7,  2 × 2 is ", " four", {}, {"size": 4, "odd": False})
+    ]
 
 
 @pytest.mark.parametrize(
@@ -91,16 +93,38 @@ def test_faults_name_the_line_and_cause(tmp_path, name, text, cause):
         read(tmp_path / name)
 
 
-PIECES = ["expr", "prompt", "answer", "spans", "labels", "depth", *'1 0 + - / ( ) = , ; . e " { } [ ] :'.split(), "\n", "\t", " ", "null"]
+PIECES = [
+    "expr",
+    "prompt",
+    "answer",
+    "spans",
+    "labels",
+    "depth",
+    *['1', '0', '+', '-', '/', '(', ')', '=', ',', ';', '.', 'e', '"', '{', '}', '[', ']', ':'],
+    "\n",
+    "\t",
+    " ",
+    "null",
+]
 values = st.recursive(
-    st.none() | st.booleans() | st.floats() | st.integers() | st.sampled_from(["1+1", "7", "", "a"]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*PIECES[:6], "columns", "data"]), inner),
+    st.none()
+    | st.booleans()
+    | st.floats()
+    | st.integers()
+    | st.sampled_from(["1+1", "7", "", "a"]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from([*PIECES[:6], "columns", "data"]), inner)
+    ),
 )
 soup = st.lists(st.sampled_from(PIECES), max_size=14).map("".join)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".txt", ".json", ".jsonl", ".xlsx", ".parquet"])
-@given(data=(soup | soup.map("expr,answer,x\n1+1,{}".format) | values.map(json.dumps)).map(str.encode) | st.binary(max_size=30))
+@given(
+    data=(soup | soup.map("expr,answer,x\n1+1,{}".format) | values.map(json.dumps)).map(str.encode)
+    | st.binary(max_size=30)
+)
 def test_any_file_gives_examples_or_our_error(tmp_path, suffix, data):
     (path := tmp_path / f"a{suffix}").write_bytes(data)
     with warnings.catch_warnings(action="ignore"):
@@ -118,13 +142,21 @@ def test_guarding_reverses(text):
 
 def test_our_csv_keeps_text_as_text(tmp_path):
     prompts = ["-3+4", "=1+1", "2-9", "'=quoted"]
-    write_csv(tmp_path / "a.csv", pd.DataFrame({"prompt": prompts, "answer": ["1", "2", "-7", "x"]}))
-    assert (tmp_path / "a.csv").read_text("utf-8-sig").splitlines()[1:4] == ["'-3+4,1", "'=1+1,2", "'2-9,-7"]
+    write_csv(
+        tmp_path / "a.csv", pd.DataFrame({"prompt": prompts, "answer": ["1", "2", "-7", "x"]})
+    )
+    assert (tmp_path / "a.csv").read_text("utf-8-sig").splitlines()[1:4] == [
+        "'-3+4,1",
+        "'=1+1,2",
+        "'2-9,-7",
+    ]
     assert [prompt for prompt, _ in read(tmp_path / "a.csv")] == prompts
 
 
 def test_yaml(tmp_path):
-    (path := tmp_path / "a.yaml").write_text("a: &x {lr: 3e-4}\r\nb: *x\r\nc: a\r\n", encoding="utf-16")
+    (path := tmp_path / "a.yaml").write_text(
+        "a: &x {lr: 3e-4}\r\nb: *x\r\nc: a\r\n", encoding="utf-16"
+    )
     assert read_yaml(path) == {"a": {"lr": 3e-4}, "b": {"lr": 3e-4}, "c": "a"}
     bomb = "k0: &k0 [x, x]\n" + "".join(f"k{i + 1}: &k{i + 1} [*k{i}, *k{i}]\n" for i in range(40))
     for text, cause in [

@@ -24,7 +24,13 @@ def reader(tmp_path_factory):
     """A random model with one token for each character, saved as a user's would be."""
     folder = tmp_path_factory.mktemp("model")
     transformers.set_seed(0)
-    config = transformers.LlamaConfig(vocab_size=101, hidden_size=32, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2)
+    config = transformers.LlamaConfig(
+        vocab_size=101,
+        hidden_size=32,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     list_tokenizer(list(string.printable), TextFormat()).save_pretrained(folder)
     return folder
@@ -32,23 +38,46 @@ def reader(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("options", "digits"),
-    [({"task": "near-10"}, "019"), ({"task": "near-5"}, "014569"), ({"task": "near-5-digit"}, "456"), ({"near_threshold": 2}, "01289"), ({"base": 4, "near_threshold": 0}, "048")],
+    [
+        ({"task": "near-10"}, "019"),
+        ({"task": "near-5"}, "014569"),
+        ({"task": "near-5-digit"}, "456"),
+        ({"near_threshold": 2}, "01289"),
+        ({"base": 4, "near_threshold": 0}, "048"),
+    ],
 )
 def test_labels(options, digits):
-    assert "".join(map(str, np.nonzero(Design.from_options(**options).near(np.arange(10)))[0])) == digits
+    assert (
+        "".join(map(str, np.nonzero(Design.from_options(**options).near(np.arange(10)))[0]))
+        == digits
+    )
 
 
 def test_directions_and_words():
-    assert np.sign(Design.from_options().offsets(np.array([20, 24, 25, 26]))).tolist() == [0, -1, -1, 1]
-    assert (spell(1123, True), spell(123, False)) == ("one thousand one hundred and twenty three", "one hundred twenty three")
+    assert np.sign(Design.from_options().offsets(np.array([20, 24, 25, 26]))).tolist() == [
+        0,
+        -1,
+        -1,
+        1,
+    ]
+    assert (spell(1123, True), spell(123, False)) == (
+        "one thousand one hundred and twenty three",
+        "one hundred twenty three",
+    )
 
 
 def test_numbers_are_disjoint_and_spans_are_right():
     sets = Design.from_options(train_n=7000).sets()
-    train, val, test = ({e.labels["n"] for name in sets if name.endswith(s) for e in sets[name]} for s in ("train", "val", "test"))
+    train, val, test = (
+        {e.labels["n"] for name in sets if name.endswith(s) for e in sets[name]}
+        for s in ("train", "val", "test")
+    )
     assert not (train & val or train & test or val & test)
     assert len({e.prompt for e in sets["train"]}) == 7000
-    assert all(e.prompt[slice(*e.spans["number"])] == spell(e.labels["n"], True) for e in sets["words/test"])
+    assert all(
+        e.prompt[slice(*e.spans["number"])] == spell(e.labels["n"], True)
+        for e in sets["words/test"]
+    )
 
 
 def test_the_store_holds_what_activations_gives(reader, tmp_path):
@@ -58,20 +87,40 @@ def test_the_store_holds_what_activations_gives(reader, tmp_path):
     store.fill(sets, None, None)
     for name, pool in ("train", "mean"), ("words/test", "last"):
         stored = np.concatenate([chunk for _, chunk in store.chunks(name, pool, 1)])
-        expected = la.activations(model, sets[name], positions="number", pool=pool, batch_size=1)[:, 1]
+        expected = la.activations(model, sets[name], positions="number", pool=pool, batch_size=1)[
+            :, 1
+        ]
         np.testing.assert_allclose(stored, expected, atol=1e-5)
 
 
 def test_streamed_ridge_equals_scikit_learns():
     x, y = np.random.default_rng(0).normal(3, 2, (2, 90, 5))
-    ours = solvers.ridge(lambda: ((slice(at, at + 30), x[at : at + 30]) for at in (0, 30, 60)), lambda at: y[at])
-    np.testing.assert_allclose(ours.predict(x), make_pipeline(StandardScaler(), Ridge(0.9)).fit(x, y).predict(x))
+    ours = solvers.ridge(
+        lambda: ((slice(at, at + 30), x[at : at + 30]) for at in (0, 30, 60)), lambda at: y[at]
+    )
+    np.testing.assert_allclose(
+        ours.predict(x), make_pipeline(StandardScaler(), Ridge(0.9)).fit(x, y).predict(x)
+    )
 
 
 def test_the_layer_and_pooling_are_chosen_on_validation():
-    scores = {("mean", "val"): [0.5, 0.6, 0.6], ("mean", "test"): [1, 1, 1], ("last", "val"): [0.6, 0.88, 0.9], ("last", "test"): [0.99, 0.7, 0.8]}
+    scores = {
+        ("mean", "val"): [0.5, 0.6, 0.6],
+        ("mean", "test"): [1, 1, 1],
+        ("last", "val"): [0.6, 0.88, 0.9],
+        ("last", "test"): [0.99, 0.7, 0.8],
+    }
     rows = [
-        {"pool": pool, "set": "words", "split": split, "layer": i, "depth": 0, "value": v, "low": v - 0.05, "high": v + 0.05}
+        {
+            "pool": pool,
+            "set": "words",
+            "split": split,
+            "layer": i,
+            "depth": 0,
+            "value": v,
+            "low": v - 0.05,
+            "high": v + 0.05,
+        }
         for (pool, split), values in scores.items()
         for i, v in enumerate(values)
     ]
@@ -80,7 +129,18 @@ def test_the_layer_and_pooling_are_chosen_on_validation():
 
 
 def test_the_command_runs_the_model_once(reader, tmp_path, cli, monkeypatch, browse):
-    command = ["rounding", "--model", reader, "--train-n", 300, "--val-n", 90, "--out", tmp_path, "--json"]
+    command = [
+        "rounding",
+        "--model",
+        reader,
+        "--train-n",
+        300,
+        "--val-n",
+        90,
+        "--out",
+        tmp_path,
+        "--json",
+    ]
     status, out, _ = cli(*command, "--untrained")
     digits = json.loads(out)[0]
     assert status == 0 and (digits["pool"], digits["n"]) == ("last", 90)
@@ -88,11 +148,20 @@ def test_the_command_runs_the_model_once(reader, tmp_path, cli, monkeypatch, bro
     original = json.loads((tmp_path / "results.json").read_text())["model1"]["digits_paraphrase"]
     assert list(original) == ["acc_per_layer", "best_layer", "err_by_dist", "err_by_dir"]
     assert original["acc_per_layer"][str(original["best_layer"])] == pytest.approx(digits["value"])
-    assert list(original["acc_per_layer"]) == ["1", "2"] and list(original["err_by_dir"]) == ["-1", "0", "1"]
+    assert list(original["acc_per_layer"]) == ["1", "2"] and list(original["err_by_dir"]) == [
+        "-1",
+        "0",
+        "1",
+    ]
     assert sum(count for _, count in original["err_by_dist"].values()) == 90
-    assert browse(tmp_path / "report.html").locator(".figure:has(.main-svg .cartesianlayer)").count() == 4
+    assert (
+        browse(tmp_path / "report.html").locator(".figure:has(.main-svg .cartesianlayer)").count()
+        == 4
+    )
     monkeypatch.setattr(Store, "_pooled", None)
-    status, out, _ = cli(*command, "--task", "near-5", "--solver", "sgd", "--pool", "last", "--force")
+    status, out, _ = cli(
+        *command, "--task", "near-5", "--solver", "sgd", "--pool", "last", "--force"
+    )
     assert status == 0 and json.loads(out)[0]["value"] > 0.85
 
 

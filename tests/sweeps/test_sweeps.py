@@ -31,14 +31,20 @@ def save(folder, seed):
 @pytest.fixture
 def sweep(tmp_path):
     save(tmp_path / "seed-0", 0)
-    return {"models": [str(tmp_path / "seed-*")], "data": {"mixed": {"n": 12}}, "analyses": [QUICK, LONG]}
+    return {
+        "models": [str(tmp_path / "seed-*")],
+        "data": {"mixed": {"n": 12}},
+        "analyses": [QUICK, LONG],
+    }
 
 
 @pytest.fixture
 def passes(monkeypatch):
     """One entry for each edited forward pass that this process runs."""
     seen, run = [], _BatchSweep._stack
-    monkeypatch.setattr(_BatchSweep, "_stack", lambda self, stack: seen.append(stack) or run(self, stack))
+    monkeypatch.setattr(
+        _BatchSweep, "_stack", lambda self, stack: seen.append(stack) or run(self, stack)
+    )
     return seen
 
 
@@ -47,7 +53,15 @@ def test_the_table_is_each_analysis_own(sweep, tmp_path, cli, browse):
     sweep |= {"seeds": [0, 1], "data": {"mixed": {"n": 12, "change": "operand"}}}
     sweep["analyses"] = [
         {"analysis": "ablate", "settings": {"metric": "kl"}, "grid": {"method": ["zero", "mean"]}},
-        {"analysis": "patch", "settings": {"site": "resid_pre", "positions": ["changed", -1], "per_position": True, "normalize": False}},
+        {
+            "analysis": "patch",
+            "settings": {
+                "site": "resid_pre",
+                "positions": ["changed", -1],
+                "per_position": True,
+                "normalize": False,
+            },
+        },
         {"analysis": "probe", "settings": {"label": "char_depth", "layers": 0}},
     ]
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep))
@@ -56,8 +70,12 @@ def test_the_table_is_each_analysis_own(sweep, tmp_path, cli, browse):
     assert cli("sweep", tmp_path / "s.yaml", "--out", tmp_path / "out", "--csv")[0] == 0
     table = pd.read_parquet(tmp_path / "out" / "results.parquet")
     assert len(table) == len(pd.read_csv(tmp_path / "out" / "results.csv")) == 4 * (24 + 6 + 1)
-    own = la.ablate(la.load(tmp_path / "seed-1"), la.tasks.arithmetic_pairs(12, seed=1)[0], metric="kl").table
-    rows = table[table["model"].str.endswith("1") & (table["seed"] == 1) & (table["method"] == "mean")]
+    own = la.ablate(
+        la.load(tmp_path / "seed-1"), la.tasks.arithmetic_pairs(12, seed=1)[0], metric="kl"
+    ).table
+    rows = table[
+        table["model"].str.endswith("1") & (table["seed"] == 1) & (table["method"] == "mean")
+    ]
     pd.testing.assert_frame_equal(rows[own.columns].reset_index(drop=True), own, check_dtype=False)
     assert browse(tmp_path / "out" / "report.html").locator(".figure:has(.main-svg)").count() == 4
 
@@ -66,8 +84,12 @@ def test_sigkill_loses_no_finished_work(sweep, tmp_path, passes):
     sweep["data"]["mixed"]["n"] = 250
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep))
     out = tmp_path / "killed"
-    with subprocess.Popen([sys.executable, "-m", "lens_arith", "sweep", tmp_path / "s.yaml", "--out", out]) as process:
-        while process.poll() is None and not ([*out.glob("jobs/*.json")] and [*out.glob("pieces/*/*.npz")]):
+    with subprocess.Popen(
+        [sys.executable, "-m", "lens_arith", "sweep", tmp_path / "s.yaml", "--out", out]
+    ) as process:
+        while process.poll() is None and not (
+            [*out.glob("jobs/*.json")] and [*out.glob("pieces/*/*.npz")]
+        ):
             time.sleep(0.01)
         process.kill()
     (finished,) = out.glob("jobs/*.json")
@@ -75,13 +97,17 @@ def test_sigkill_loses_no_finished_work(sweep, tmp_path, passes):
     kept = worker.unpack([path.read_bytes() for path in out.glob("pieces/*/*.npz")])
     resumed = la.run_sweep(tmp_path / "s.yaml", out)
     after_kill = len(passes)
-    pd.testing.assert_frame_equal(resumed, la.run_sweep(sweep, tmp_path / "whole"), check_exact=True)
+    pd.testing.assert_frame_equal(
+        resumed, la.run_sweep(sweep, tmp_path / "whole"), check_exact=True
+    )
     stored_passes = sum(len(piece["values"]) <= 12 for piece in kept.values())
     assert after_kill == len(passes) - after_kill - stored_passes and stored_passes > 0
     assert finished.stat().st_mtime_ns == written
 
 
-@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize(
+    "fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()]
+)
 def test_a_full_disk_or_ctrl_c_is_resumed(sweep, tmp_path, monkeypatch, passes, fault):
     write = store.write_bytes
 
@@ -96,7 +122,9 @@ def test_a_full_disk_or_ctrl_c_is_resumed(sweep, tmp_path, monkeypatch, passes, 
         la.run_sweep(sweep, tmp_path / "out")
     resumed = la.run_sweep(sweep, tmp_path / "out")
     assert len(passes) == 12 * 3 + 1
-    pd.testing.assert_frame_equal(resumed, la.run_sweep(sweep, tmp_path / "whole"), check_exact=True)
+    pd.testing.assert_frame_equal(
+        resumed, la.run_sweep(sweep, tmp_path / "whole"), check_exact=True
+    )
 
 
 def test_a_changed_model_or_file_is_never_served_stale(sweep, tmp_path):
@@ -108,14 +136,22 @@ def test_a_changed_model_or_file_is_never_served_stale(sweep, tmp_path):
     save(tmp_path / "seed-0", 5)
     values.append(la.run_sweep(sweep, tmp_path / "out")["value"].item())
     assert len(set(values)) == 3
-    assert values[2] == la.evaluate(zoo.native(5), la.read_examples(tmp_path / "a.txt"), metric="log_prob").table["value"][0]
+    assert (
+        values[2]
+        == la.evaluate(
+            zoo.native(5), la.read_examples(tmp_path / "a.txt"), metric="log_prob"
+        ).table["value"][0]
+    )
     with pytest.raises(la.InputError, match="other settings"):
         la.run_sweep(sweep | {"seeds": [3]}, tmp_path / "out")
 
 
 def test_two_runs_on_one_folder_share_the_work(sweep, tmp_path, passes):
     tables = []
-    threads = [threading.Thread(target=lambda: tables.append(la.run_sweep(sweep, tmp_path / "out"))) for _ in range(2)]
+    threads = [
+        threading.Thread(target=lambda: tables.append(la.run_sweep(sweep, tmp_path / "out")))
+        for _ in range(2)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -136,8 +172,14 @@ def test_a_failed_job_does_not_stop_the_rest(sweep, tmp_path, cli):
     ("change", "cause"),
     [
         ({"seed": [1]}, "Did you mean 'seeds'"),
-        ({"analyses": [{"analysis": "ablate", "settings": {"methd": "zero"}}]}, "Did you mean 'method'"),
-        ({"analyses": [{"analysis": "ablate", "grid": {"site": ["head", "neuorn"]}}]}, "Did you mean 'neuron'"),
+        (
+            {"analyses": [{"analysis": "ablate", "settings": {"methd": "zero"}}]},
+            "Did you mean 'method'",
+        ),
+        (
+            {"analyses": [{"analysis": "ablate", "grid": {"site": ["head", "neuorn"]}}]},
+            "Did you mean 'neuron'",
+        ),
         ({"analyses": [{"analysis": "patch"}]}, "patch needs pairs"),
         ({"analyses": [{"analysis": "probe"}]}, "needs the setting label"),
         ({"data": {"mine": "absent.csv"}}, "absent.csv cannot be read"),
@@ -163,7 +205,9 @@ def test_dask_survives_a_killed_worker_and_needs_no_shared_files(sweep, tmp_path
     out, killed = tmp_path / "dask", []
     (tmp_path / "elsewhere").mkdir()
     with connect(2, None) as local, connect(None, local.scheduler.address) as client:
-        client.run(os.chdir, str(tmp_path / "elsewhere"))  # From there, the model's path leads nowhere.
+        client.run(
+            os.chdir, str(tmp_path / "elsewhere")
+        )  # From there, the model's path leads nowhere.
         pids = client.run(os.getpid)
         assert len(pids) == 2 and all(address.startswith("tcp://127.0.0.1:") for address in pids)
 

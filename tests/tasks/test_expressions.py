@@ -9,11 +9,18 @@ from hypothesis import strategies as st
 from lens_arith import InputError
 from lens_arith.tasks.expressions import parse, to_example
 
-OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+OPERATORS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
 expressions = st.recursive(
     st.integers(0, 999).map(str),
     lambda inner: st.one_of(
-        st.tuples(inner, st.sampled_from("+-*/"), inner).map("".join), inner.map("({})".format), inner.map("-{}".format)
+        st.tuples(inner, st.sampled_from("+-*/"), inner).map("".join),
+        inner.map("({})".format),
+        inner.map("-{}".format),
     ),
 )
 
@@ -37,7 +44,10 @@ def test_values_agree_with_pythons_parser(text):
     for b in parsed.brackets:
         assert b.value == parse(text[b.open + 1 : b.close]).value
         if b.redundant:
-            assert parse(text[: b.open] + text[b.open + 1 : b.close] + text[b.close + 1 :]).value == expected
+            assert (
+                parse(text[: b.open] + text[b.open + 1 : b.close] + text[b.close + 1 :]).value
+                == expected
+            )
 
 
 @given(st.text("0123456789+-*/()= x²٣\n", max_size=12) | st.text(max_size=6))
@@ -71,7 +81,13 @@ def test_labels_and_spans():
     example = to_example(parse("58-(21-23)"))
     assert (example.prompt, example.answer) == ("58-(21-23)=", "60")
     depths = [0, 0, 0, 1, 1, 1, 1, 1, 1, 0, 0]
-    assert example.labels == {"depth": 1, "char_depth": depths, "n_operands": 3, "parens_matter": True, "redundant": False}
+    assert example.labels == {
+        "depth": 1,
+        "char_depth": depths,
+        "n_operands": 3,
+        "parens_matter": True,
+        "redundant": False,
+    }
     texts = {name: example.prompt[a:b] for name, (a, b) in example.spans.items()}
     assert (texts["operand_2"], texts["operator_1"], texts["bracket_0"]) == ("23", "-", "(21-23)")
     assert not to_example(parse("1+(2*3)")).labels["parens_matter"]

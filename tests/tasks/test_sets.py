@@ -41,7 +41,9 @@ def test_flat_and_parenthesised_match_in_operand_count():
     assert all("(" not in a.prompt and "(" in b.prompt for a, b in zip(flat, nested, strict=True))
 
 
-@pytest.mark.parametrize(("change", "characters"), [("operand", "123456789"), ("operator", "+-*"), ("parentheses", None)])
+@pytest.mark.parametrize(
+    ("change", "characters"), [("operand", "123456789"), ("operator", "+-*"), ("parentheses", None)]
+)
 def test_pairs(change, characters):
     for a, b in zip(*la.tasks.arithmetic_pairs(50, change=change), strict=True):
         assert len(a.prompt) == len(b.prompt) and a.answer != b.answer
@@ -55,7 +57,12 @@ def test_pairs(change, characters):
 
 def test_carries():
     labels = PRESETS["addition"].example("58+47").labels
-    assert (labels["carry_0"], labels["carry_1"], labels["n_carries"], labels["digit_0"]) == (1, 1, 2, 5)
+    assert (labels["carry_0"], labels["carry_1"], labels["n_carries"], labels["digit_0"]) == (
+        1,
+        1,
+        2,
+        5,
+    )
     labels = PRESETS["multiplication"].example("19*13").labels  # Columns 27, 12 + 2 and 1 + 1.
     assert [labels[f"carry_{k}"] for k in range(3)] == [2, 1, 0]
 

@@ -21,12 +21,19 @@ def test_attention_is_interactive_offline_and_shows_markup_as_text(tmp_path, bro
 
 
 def test_labels_and_model_names_stay_text(tmp_path, browse):
-    examples = [la.Example(e.prompt, e.answer, {}, {"kind": MARKUP + str(i % 2)}) for i, e in enumerate(zoo.PROBLEMS)]
+    examples = [
+        la.Example(e.prompt, e.answer, {}, {"kind": MARKUP + str(i % 2)})
+        for i, e in enumerate(zoo.PROBLEMS)
+    ]
     model = zoo.native(name=MARKUP)
     results = [la.evaluate(model, examples, by="kind"), la.ablate(model, examples, by="kind")]
     blocks = [*(result.plot() for result in results), Table(MARKUP, results[0].table, open=True)]
     Report(MARKUP, MARKUP, [MARKUP], [Section(MARKUP, blocks)]).write(tmp_path)
     page = browse(tmp_path / "report.html")
     assert page.locator(".gtitle").first.text_content() == f"Accuracy: {MARKUP}"
-    assert page.locator(".xtick").first.text_content() == page.locator("td").first.inner_text() == f"{MARKUP}0"
+    assert (
+        page.locator(".xtick").first.text_content()
+        == page.locator("td").first.inner_text()
+        == f"{MARKUP}0"
+    )
     assert page.locator("b").count() == 0

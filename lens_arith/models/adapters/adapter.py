@@ -101,7 +101,11 @@ class Adapter(Strict, HookedRootModule):  # type: ignore[misc]
         texts = isinstance(input, str) or (isinstance(input, list) and isinstance(input[0], str))
         tokens = self.to_tokens(input, prepend_bos, padding_side) if texts else input  # type: ignore[arg-type]
         tokens = torch.atleast_2d(torch.as_tensor(tokens, device=self.cfg.device))
-        if tokens.ndim > 2 or tokens.is_floating_point() or not 0 < tokens.shape[1] <= self.cfg.n_ctx:
+        if (
+            tokens.ndim > 2
+            or tokens.is_floating_point()
+            or not 0 < tokens.shape[1] <= self.cfg.n_ctx
+        ):
             raise InputError(
                 f"Expected token ids of shape [batch, pos], with pos up to the context of "
                 f"{self.cfg.n_ctx}, got {tokens.dtype} {list(tokens.shape)}."
@@ -131,12 +135,18 @@ class Adapter(Strict, HookedRootModule):  # type: ignore[misc]
         return text.cumsum(1) > 0
 
     def run_with_cache(
-        self, *args: Any, return_cache_object: bool = True, remove_batch_dim: bool = False, **kwargs: Any
+        self,
+        *args: Any,
+        return_cache_object: bool = True,
+        remove_batch_dim: bool = False,
+        **kwargs: Any,
     ) -> Any:
         out, cache = super().run_with_cache(*args, remove_batch_dim=remove_batch_dim, **kwargs)
         for name, cached in cache.items():
             # After an edit, the cache should hold the states that followed from it.
-            carried = self.hook_dict[name].ctx.pop(CARRIED, None) if name in self.hook_dict else None
+            carried = (
+                self.hook_dict[name].ctx.pop(CARRIED, None) if name in self.hook_dict else None
+            )
             if carried is not None and carried.numel() == cached.numel():
                 cache[name] = carried.view_as(cached).to(cached)
         if return_cache_object:
@@ -164,7 +174,14 @@ def _config(model: Any, base: Any, family: Family) -> AdapterConfig:
     heads = getattr(config, "num_attention_heads", None) or getattr(config, "num_heads", 0)
     d_mlp = 0
     if family.mixer == "attention":
-        for path in (*family.qkv, family.attention, family.out, family.second_norm, family.attn_out, family.mlp_out):
+        for path in (
+            *family.qkv,
+            family.attention,
+            family.out,
+            family.second_norm,
+            family.attn_out,
+            family.mlp_out,
+        ):
             submodule(blocks[0], path or "")
         down = submodule(blocks[0], family.down)
         d_mlp = getattr(down, "in_features", None) or down.weight.shape[0]  # GPT-2's is transposed.

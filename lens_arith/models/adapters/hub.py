@@ -52,29 +52,45 @@ class HubModel:
         with _fetching(name):
             settings, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)
             if "model_type" not in settings:
-                raise InputError(f"{name} has neither a checkpoint.json nor a config.json with a model_type.")
+                raise InputError(
+                    f"{name} has neither a checkpoint.json nor a config.json with a model_type."
+                )
             model_type = settings.pop("model_type")
             family = family_of(model_type)
             settings.pop("auto_map", None)
             # Dream's own code is Qwen2's with another mask.
-            known = transformers.CONFIG_MAPPING["qwen2" if model_type.lower() == "dream" else model_type]
+            known = transformers.CONFIG_MAPPING[
+                "qwen2" if model_type.lower() == "dream" else model_type
+            ]
             return cls(name, revision, family, known.from_dict(settings))
 
     def commit(self) -> str:
         """The hub commit that the name and revision stand for now."""
         with _fetching(self.name):
-            return Path(transformers.utils.cached_file(self.name, "config.json", revision=self.revision)).parent.name
+            return Path(
+                transformers.utils.cached_file(self.name, "config.json", revision=self.revision)
+            ).parent.name
 
     def skeleton(self) -> Any:
         """The model's modules, with no weights."""
         with torch.device("meta"), _fetching(self.name):
-            return transformers.AutoModel.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+            return transformers.AutoModel.from_config(
+                copy.deepcopy(self.config), trust_remote_code=False
+            )
 
     def check_fits(self, device: torch.device, dtype: torch.dtype) -> None:
         needed = self.skeleton().num_parameters() * dtype.itemsize
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+        free = (
+            torch.cuda.mem_get_info(device)[0]
+            if device.type == "cuda"
+            else psutil.virtual_memory().available
+        )
         if needed > free:
-            hint = " A half-precision dtype such as bfloat16 halves that." if dtype.itemsize > 2 else ""
+            hint = (
+                " A half-precision dtype such as bfloat16 halves that."
+                if dtype.itemsize > 2
+                else ""
+            )
             raise InputError(
                 f"{self.name} is too large for memory: its weights need {needed / 1e9:.1f} GB, "
                 f"and {device} has {free / 1e9:.1f} GB free.{hint}"
@@ -82,7 +98,9 @@ class HubModel:
 
     def dtype_on(self, device: torch.device) -> torch.dtype:
         stored = self.config.dtype
-        return stored if device.type == "cuda" and isinstance(stored, torch.dtype) else torch.float32
+        return (
+            stored if device.type == "cuda" and isinstance(stored, torch.dtype) else torch.float32
+        )
 
     def load(self, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
         self.check_fits(device, dtype)
@@ -92,12 +110,16 @@ class HubModel:
             tokenizers: Any = transformers.Qwen2Tokenizer if dream else transformers.AutoTokenizer
             tokenizer = tokenizers.from_pretrained(self.name, **source)
             if len(tokenizer) <= len(tokenizer.all_special_ids):
-                raise InputError(f"{self.name} has no tokenizer files. Load it yourself and use la.wrap.")
+                raise InputError(
+                    f"{self.name} has no tokenizer files. Load it yourself and use la.wrap."
+                )
             model, report = getattr(transformers, self.family.loader).from_pretrained(
                 self.name, config=self.config, dtype=dtype, output_loading_info=True, **source
             )
         missing = sorted(report["missing_keys"])
         if any(key.startswith(model.base_model_prefix + ".") for key in missing):
-            raise InputError(f"{self.name} is broken: it has no weights for {', '.join(missing[:4])}.")
+            raise InputError(
+                f"{self.name} is broken: it has no weights for {', '.join(missing[:4])}."
+            )
         # A head that was not saved would be random, so it is left out.
         return (model.base_model if missing else model).to(device).eval(), tokenizer

@@ -68,7 +68,13 @@ class Recurrence:
 
 
 def mix(
-    mixer: Any, points: Any, layer: int, call: Call, second: bool, hidden: Float[Tensor, "batch pos d"], **_: Any
+    mixer: Any,
+    points: Any,
+    layer: int,
+    call: Call,
+    second: bool,
+    hidden: Float[Tensor, "batch pos d"],
+    **_: Any,
 ) -> Float[Tensor, "batch pos d"]:
     """`second` says that it is Mamba-2."""
 
@@ -77,7 +83,9 @@ def mix(
 
     projected = mixer.in_proj(unpadded(hidden))
     if second:
-        gate, inputs, step = projected.split([mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1)
+        gate, inputs, step = projected.split(
+            [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1
+        )
     else:
         inputs, gate = projected.chunk(2, -1)
     earlier, state = inputs[:, :0], None

@@ -17,7 +17,7 @@ from lens_arith.models.runner import Pass, Runner, replaced
 from lens_arith.sites import Site
 
 
-class _Finished(Exception):  # noqa: N818
+class _Finished(Exception):
     """Carries the last wanted block's output out of the model's own forward."""
 
 
@@ -44,7 +44,9 @@ class AdapterRunner(Runner):
         mixer = self.model.layers[0].mixer
         return mixer.intermediate_size * (mixer.ssm_state_size + 1)
 
-    def _forward(self, tokens: Int[Tensor, "batch pos"], part: Pass, implicit: Any = None) -> Tensor:
+    def _forward(
+        self, tokens: Int[Tensor, "batch pos"], part: Pass, implicit: Any = None
+    ) -> Tensor:
         model, start = self.model, part.start
         if not self.plain and implicit is None:
             return model(tokens, attention_mask=torch.ones_like(tokens))
@@ -76,7 +78,11 @@ class AdapterRunner(Runner):
             inside = family.out.startswith(family.attention + ".")
             out = blocks[layer].get_submodule(family.out) if inside else torch.nn.Identity()
             attention = blocks[layer].get_submodule(family.attention)
-            wiring.enter_context(replaced(attention, "forward", lambda *_, **__: (out(z.flatten(2).contiguous()), None)))
+            wiring.enter_context(
+                replaced(
+                    attention, "forward", lambda *_, **__: (out(z.flatten(2).contiguous()), None)
+                )
+            )
 
     def _narrow(self, wiring: Wiring, block: Any, keep: int, length: int) -> None:
         """Run the last block's output projection and MLP on the kept positions only."""
@@ -144,7 +150,9 @@ def verify(model: Adapter) -> None:
         if model.hf_model.get_output_embeddings() is not None:
             checks["its logits differ from the model's own"] = runner.unembed(hidden), own
     if not model.family.closing_norm:
-        added = [seen[names[k]] for k in ("resid_pre", "attn_out", "mlp_out", "mixer_out") if k in names]
+        added = [
+            seen[names[k]] for k in ("resid_pre", "attn_out", "mlp_out", "mixer_out") if k in names
+        ]
         checks["its residual stream does not add up"] = sum(added), seen[names["resid_post"]]
     if "resid_mid" in names:
         middle = seen[names["resid_pre"]] + seen[names["attn_out"]]

@@ -44,7 +44,9 @@ class Wiring(ExitStack):
     def connect(self, layers: range, batch: int) -> None:
         adapter, base = self.adapter, self.adapter.base
         if adapter.family.mixer == "attention":
-            self.enter_context(replaced(base.config, "_attn_implementation_internal", IMPLEMENTATION))
+            self.enter_context(
+                replaced(base.config, "_attn_implementation_internal", IMPLEMENTATION)
+            )
         if is_hooked(adapter.hook_embed):
             self.after(base.get_input_embeddings(), adapter.hook_embed)
         if adapter.family.positions and is_hooked(adapter.hook_pos_embed):
@@ -75,7 +77,9 @@ class Wiring(ExitStack):
 
     def _attention(self, layer: int, block: nn.Module, points: Any) -> None:
         family, part, attn = self.adapter.family, block.get_submodule, points.attn
-        function = partial(attend, attn, layer, self.call, self.adapter.cfg.attention_dir == "causal")
+        function = partial(
+            attend, attn, layer, self.call, self.adapter.cfg.attention_dir == "causal"
+        )
         if family.attends_in:
             older = lambda *qkv: (function(*qkv[:3])[0].transpose(1, 2), None)  # noqa: E731
             self.enter_context(replaced(part(family.attention), family.attends_in, older))
@@ -92,7 +96,9 @@ class Wiring(ExitStack):
             self.after(part(family.attn_out or family.out), points.hook_attn_out)
         if hasattr(points, "hook_resid_mid") and is_hooked(points.hook_resid_mid):
             # In place, so that an edit also reaches the skip connection.
-            self.before(part(str(family.second_norm)), lambda x: x.copy_(points.hook_resid_mid(x.clone())))
+            self.before(
+                part(str(family.second_norm)), lambda x: x.copy_(points.hook_resid_mid(x.clone()))
+            )
         if is_hooked(points.mlp.hook_post):
             self.before(part(family.down), points.mlp.hook_post)
         if is_hooked(points.hook_mlp_out):

@@ -28,7 +28,9 @@ def arithmetic_study(model: Any, examples: Sequence[Example] | None, n: int, see
     runner = runner_for(model)
     sets: Sets = generated(model, n, seed) if examples is None else from_examples(examples, seed)
     study = Study(model, runner, sets, seed, Report(f"How {model.cfg.model_name} does arithmetic"))
-    bar = tqdm(_PARTS.items(), bar_format="{desc:<16} {n}/{total} {elapsed}", leave=False, disable=None)
+    bar = tqdm(
+        _PARTS.items(), bar_format="{desc:<16} {n}/{total} {elapsed}", leave=False, disable=None
+    )
     for name, part in bar:
         bar.set_description_str(name)
         part(study)

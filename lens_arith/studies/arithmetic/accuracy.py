@@ -19,7 +19,9 @@ def measure(study: Study) -> None:
     with warnings.catch_warnings(action="ignore", category=InputWarning):  # Depth 3 is meant.
         result = evaluate(study.model, study.sets.everything, by="depth")
     each = result.per_example
-    commonest = each.groupby("depth")["answer"].agg(lambda a: a.astype(str).value_counts(normalize=True).max())
+    commonest = each.groupby("depth")["answer"].agg(
+        lambda a: a.astype(str).value_counts(normalize=True).max()
+    )
     table = result.table.assign(commonest_answer=commonest.to_numpy())
     overall = intervals.mean(each.loc[~each["prompt"].isin(deep), "value"].to_numpy())
     figures = listed([f"{quote(row)} at depth {row['depth']}" for row in table.to_dict("records")])

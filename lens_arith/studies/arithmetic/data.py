@@ -39,10 +39,15 @@ def generated(model: Any, n: int, seed: int) -> Sets:
     known = task_of(model)
     task = expression_task(**known)
     pick, confirm = (
-        Matched(*flat_and_parenthesised(n, split=split, seed=seed, **known)) for split in ("val", "test")
+        Matched(*flat_and_parenthesised(n, split=split, seed=seed, **known))
+        for split in ("val", "test")
     )
     fewest = max(task.n_operands[0], min(3, task.n_operands[1]))
-    deeper = task.but(depth=task.depth[1] + 1, n_operands=(fewest, task.n_operands[1]), redundant=task.redundant or 0.3)
+    deeper = task.but(
+        depth=task.depth[1] + 1,
+        n_operands=(fewest, task.n_operands[1]),
+        redundant=task.redundant or 0.3,
+    )
     deep = deeper.sample(n, "test", seed)
     half = max(_FEWEST, n // 2)
     return Sets(
@@ -53,9 +58,13 @@ def generated(model: Any, n: int, seed: int) -> Sets:
 
 
 def from_examples(examples: Sequence[Example], seed: int) -> Sets:
-    if other := next((e for e in examples if "n_operands" not in e.labels or "equals" not in e.spans), None):
+    if other := next(
+        (e for e in examples if "n_operands" not in e.labels or "equals" not in e.spans), None
+    ):
         raise InputError(f"The study needs arithmetic, and {quoted(other.prompt)} is not.")
-    distinct = sorted({e.prompt: e for e in examples}.values(), key=lambda e: digest([seed, e.prompt]))
+    distinct = sorted(
+        {e.prompt: e for e in examples}.values(), key=lambda e: digest([seed, e.prompt])
+    )
     shallow = [e for e in distinct if e.labels["depth"] <= TRAINED_DEPTH]
     by_count: dict[int, tuple[list[Example], list[Example]]] = defaultdict(lambda: ([], []))
     for example in shallow:
@@ -67,7 +76,9 @@ def from_examples(examples: Sequence[Example], seed: int) -> Sets:
             f"with the same numbers of operands, and the data has {len(pairs)} of each."
         )
     random.Random(seed).shuffle(pairs)
-    pick, confirm = (Matched([f for f, _ in half], [p for _, p in half]) for half in (pairs[::2], pairs[1::2]))
+    pick, confirm = (
+        Matched([f for f, _ in half], [p for _, p in half]) for half in (pairs[::2], pairs[1::2])
+    )
     return Sets(
         list(examples), pick, confirm, [e for e in distinct if e.labels["depth"] > TRAINED_DEPTH],
         shallow[::2], shallow[1::2],

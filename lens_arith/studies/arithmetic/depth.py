@@ -19,21 +19,33 @@ _LABELS = {"inside": "inside parentheses or not", "char_depth": "exact depth"}
 
 
 def _with_inside(examples: list[Example]) -> list[Example]:
-    return [replace(e, labels={**e.labels, "inside": [d > 0 for d in e.labels["char_depth"]]}) for e in examples]
+    return [
+        replace(e, labels={**e.labels, "inside": [d > 0 for d in e.labels["char_depth"]]})
+        for e in examples
+    ]
 
 
 def probes(study: Study) -> None:
-    train, test, report = _with_inside(study.sets.probe_train), _with_inside(study.sets.probe_test), study.report
+    train, test, report = (
+        _with_inside(study.sets.probe_train),
+        _with_inside(study.sets.probe_test),
+        study.report,
+    )
     blocks: list[object] = [
         f"Logistic probes read each character's depth. They are fitted on {len(train):,} expressions and "
         f"scored on {len(test):,} others. A probe says something about what the model learned only "
         "where it beats the same probe on an untrained model."
     ]
-    for site, where in ("resid_post", "the residual stream"), (study.site, f"each {study.noun}'s output"):
+    for site, where in (
+        ("resid_post", "the residual stream"),
+        (study.site, f"each {study.noun}'s output"),
+    ):
         tables = []
         for label, meaning in _LABELS.items():
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*outside the task", InputWarning)  # Said already.
+                warnings.filterwarnings(
+                    "ignore", ".*outside the task", InputWarning
+                )  # Said already.
                 result = probe(study.model, train, test, label=label, site=site, seed=study.seed)
             report.results[f"probe_{label}_{site}"] = result
             tables.append(result.table.assign(label=meaning)[["label", *result.table.columns]])
@@ -47,11 +59,17 @@ def probes(study: Study) -> None:
     exact = report.results["probe_char_depth_resid_post"]
     best = exact.table.loc[exact.table["value"].idxmax()]
     rival = exact.table.loc[exact.table["untrained"].idxmax()]
-    own, other = (exact.per_example[exact.per_example["layer"] == row["layer"]] for row in (best, rival))
+    own, other = (
+        exact.per_example[exact.per_example["layer"] == row["layer"]] for row in (best, rival)
+    )
     counts = own["samples"].to_numpy()
     gain = (own["value"].to_numpy() - other["untrained"].to_numpy()) * counts
     lead = intervals.ratio(gain, counts, intervals.corrected(len(exact.table)))
-    verdict = f"Training adds {quote(lead.columns(), style='points')}" if lead.low > 0 else "So this is no evidence of anything learned"
+    verdict = (
+        f"Training adds {quote(lead.columns(), style='points')}"
+        if lead.low > 0
+        else "So this is no evidence of anything learned"
+    )
     report.findings.append(
         f"A probe reads the exact depth from the residual stream {quote(best)} of the time at its best "
         f"layer, {best['layer']:.0f}, against {best['baseline']:.1%} for the majority class and {best['control']:.1%} with "

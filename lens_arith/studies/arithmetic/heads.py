@@ -29,10 +29,15 @@ def contrast(flat: Result, parenthesised: Result) -> pd.DataFrame:
     """Each row's effect on parenthesised less that on flat, with intervals that hold together."""
     level = intervals.corrected(len(flat.table))
     effects = [
-        [intervals.paired(a, b, level) for a, b in zip(_scores(r), _scores(r, "baseline"), strict=True)]
+        [
+            intervals.paired(a, b, level)
+            for a, b in zip(_scores(r), _scores(r, "baseline"), strict=True)
+        ]
         for r in (parenthesised, flat)
     ]
-    rows = [intervals.difference(*pair).columns("difference") for pair in zip(*effects, strict=True)]
+    rows = [
+        intervals.difference(*pair).columns("difference") for pair in zip(*effects, strict=True)
+    ]
     table = flat.table[flat.keys].copy()
     for name, result in ("flat", flat), ("parenthesised", parenthesised):
         for suffix in "", "_low", "_high":
@@ -44,7 +49,10 @@ def singly(study: Study) -> None:
     sites, report, noun = components_of(study.runner, study.site), study.report, study.noun
 
     def measure(split: str, sets: Matched) -> pd.DataFrame:
-        results = {name: study.ablate(e, [(key_of(s), [s]) for s in sites]) for name, e in vars(sets).items()}
+        results = {
+            name: study.ablate(e, [(key_of(s), [s]) for s in sites])
+            for name, e in vars(sets).items()
+        }
         report.results |= {f"heads_{split}_{name}": result for name, result in results.items()}
         report.tables[f"heads_{split}"] = contrast(**results)
         return report.tables[f"heads_{split}"]
@@ -71,7 +79,10 @@ def singly(study: Study) -> None:
         )
     keys = list(key_of(sites[0]))
     both = pd.concat(
-        [report.results[f"heads_confirm_{name}"].table.assign(set=name) for name in ("flat", "parenthesised")],
+        [
+            report.results[f"heads_confirm_{name}"].table.assign(set=name)
+            for name in ("flat", "parenthesised")
+        ],
         ignore_index=True,
     )
     how = (
@@ -81,11 +92,21 @@ def singly(study: Study) -> None:
         f"testing {len(sites)} {noun}s. A harder set loses more from any damage, so a specialist is a {noun} "
         "that flat expressions do without."
     )
-    apart = lines(both, x=keys, series=["set"], value="effect", title=f"Ablating each {noun}", unit=study.unit, joined=False)
+    apart = lines(
+        both,
+        x=keys,
+        series=["set"],
+        value="effect",
+        title=f"Ablating each {noun}",
+        unit=study.unit,
+        joined=False,
+    )
     title = "Effect on parenthesised less effect on flat (below 0: parentheses need it more)"
     gap = lines(confirm, x=keys, value="difference", title=title, unit="difference", joined=False)
     tables = [Table("The split that confirms", confirm), Table("The split that picks", pick)]
-    report.sections.append(Section(f"Do some {noun}s specialise in parentheses?", [how, apart, gap, *tables]))
+    report.sections.append(
+        Section(f"Do some {noun}s specialise in parentheses?", [how, apart, gap, *tables])
+    )
 
 
 def _against_random(result: Result, chosen: int, others: list[int]) -> dict[str, dict[str, float]]:
@@ -103,7 +124,9 @@ def cumulatively(study: Study) -> None:
     rng, ranked = random.Random(study.seed), study.ranked
     orders = [ranked, *(rng.sample(ranked, len(ranked)) for _ in range(_RANDOM_ORDERS))]
     sizes = range(1, min(_LONGEST, len(ranked)) + 1)
-    groups = [({"removed": k, "order": i}, order[:k]) for k in sizes for i, order in enumerate(orders)]
+    groups = [
+        ({"removed": k, "order": i}, order[:k]) for k in sizes for i, order in enumerate(orders)
+    ]
     rows = []
     for name, examples in vars(study.sets.confirm).items():
         result = study.ablate(examples[:_CUMULATIVE_EXAMPLES], groups)
@@ -111,22 +134,45 @@ def cumulatively(study: Study) -> None:
         for k in sizes:
             first = (k - 1) * len(orders)
             effects = _against_random(result, first, list(range(first + 1, first + len(orders))))
-            rows += [{"set": name, "order": order, "removed": k} | effects[order] for order in ("chosen", "random")]
+            rows += [
+                {"set": name, "order": order, "removed": k} | effects[order]
+                for order in ("chosen", "random")
+            ]
     table = study.report.tables["cumulative"] = pd.DataFrame(rows)
     how = (
         f"{study.noun.capitalize()}s are removed together, in the order in which they were picked, beside the mean of "
         f"{_RANDOM_ORDERS} random orders, on {result.table['n'][0]} examples of each kind. Intervals are over examples, for these orders."
     )
-    figure = lines(table, x=["removed"], series=["order"], facets=["set"], value="effect", title="Cumulative ablation", unit=study.unit)
-    study.report.sections.append(Section("Removing them one after another", [how, figure, Table("Cumulative ablation", table)]))
+    figure = lines(
+        table,
+        x=["removed"],
+        series=["order"],
+        facets=["set"],
+        value="effect",
+        title="Cumulative ablation",
+        unit=study.unit,
+    )
+    study.report.sections.append(
+        Section(
+            "Removing them one after another", [how, figure, Table("Cumulative ablation", table)]
+        )
+    )
 
 
 def at_unseen_depth(study: Study) -> None:
-    deep, chosen, report, rng = study.sets.deep, study.chosen, study.report, random.Random(study.seed)
+    deep, chosen, report, rng = (
+        study.sets.deep,
+        study.chosen,
+        study.report,
+        random.Random(study.seed),
+    )
     if len(deep) < 2:
         report.findings.append("The data has no expressions of depth 3, so that test was not run.")
         return
-    sets: list[list[Site]] = [chosen, *(rng.sample(study.ranked, len(chosen)) for _ in range(_RANDOM_SETS))]
+    sets: list[list[Site]] = [
+        chosen,
+        *(rng.sample(study.ranked, len(chosen)) for _ in range(_RANDOM_SETS)),
+    ]
     names = [" ".join(sorted(map(name_of, sites))) for sites in sets]
     groups = [({"draw": i, "ablated": names[i]}, sites) for i, sites in enumerate(sets)]
     result = report.results["unseen_depth"] = study.ablate(deep, groups)
@@ -134,13 +180,30 @@ def at_unseen_depth(study: Study) -> None:
     table = result.table.assign(set=["chosen"] + ["random"] * _RANDOM_SETS).sort_values("effect")
     rivals = int((result.table["effect"][1:] <= result.table["effect"][0]).sum())
     depth = min(example.labels["depth"] for example in deep)
-    verdict = "They matter more than any of the random sets" if not rivals else "That does not single them out"
+    verdict = (
+        "They matter more than any of the random sets"
+        if not rivals
+        else "That does not single them out"
+    )
     report.findings.append(
         f"At depth {depth}, ablating {study.noun}s {listed([name_of(s) for s in chosen])} changes the score by "
         f"{study.change(effects['chosen'])}, against {study.change(effects['random'])} for as many random "
         f"{study.noun}s. {verdict}: {rivals} of {_RANDOM_SETS} random sets cost at least as much."
     )
     title = f"Depth {depth}: the chosen {study.noun}s against random sets of their size"
-    figure = lines(table, x=["ablated"], series=["set"], value="effect", title=title, unit=study.unit, joined=False)
+    figure = lines(
+        table,
+        x=["ablated"],
+        series=["set"],
+        value="effect",
+        title=title,
+        unit=study.unit,
+        joined=False,
+    )
     figure.update_xaxes(categoryorder="array", categoryarray=list(table["ablated"]))
-    report.sections.append(Section(f"Do the same {study.noun}s carry depth {depth}?", [figure, Table("Each set", result.table)]))
+    report.sections.append(
+        Section(
+            f"Do the same {study.noun}s carry depth {depth}?",
+            [figure, Table("Each set", result.table)],
+        )
+    )

@@ -47,7 +47,12 @@ class Study:
     def change(self, row: Any, column: str = "effect") -> str:
         return quote(row, column, "points" if self.metric == "accuracy" else "+.2f")
 
-    def ablate(self, examples: list[Example], groups: Sequence[tuple[Key, Sequence[Site]]], by: str | None = None) -> Result:
+    def ablate(
+        self,
+        examples: list[Example],
+        groups: Sequence[tuple[Key, Sequence[Site]]],
+        by: str | None = None,
+    ) -> Result:
         cells = [(key, [Target(site, self._mean) for site in sites]) for key, sites in groups]
         rows, settings = encode(self.runner, examples), {"site": self.site, "method": "mean"}
         return ablate_cells(self.runner, rows, cells, self.metric, by, self.seed, None, settings)

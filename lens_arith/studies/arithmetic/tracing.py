@@ -28,11 +28,15 @@ def _with_roles(clean: Example, corrupted: Example) -> Pair | None:
     """Spans that line up across expressions, if the change is in a bracket that is not last."""
     start, end = clean.spans["changed"]
     equals = clean.spans["equals"][0]
-    closes = [b for name, (a, b) in clean.spans.items() if name.startswith("bracket") and a < start < b]
+    closes = [
+        b for name, (a, b) in clean.spans.items() if name.startswith("bracket") and a < start < b
+    ]
     if not closes or not clean.prompt[min(closes) : equals].strip(")"):
         return None
     spans = {"before": (0, start), "to close": (end, min(closes)), "after": (min(closes), equals)}
-    return replace(clean, spans={**clean.spans, **spans}), replace(corrupted, spans={**corrupted.spans, **spans})
+    return replace(clean, spans={**clean.spans, **spans}), replace(
+        corrupted, spans={**corrupted.spans, **spans}
+    )
 
 
 def _pairs(study: Study, change: str) -> list[Pair]:
@@ -46,7 +50,13 @@ def _pairs(study: Study, change: str) -> list[Pair]:
             pair: Pair | None = with_changed_span(example, to_example(other))
             pair = _with_roles(*pair) if pair and change == "operand" else pair
             # A subword tokenizer may cut the two differently.
-            if pair and len({tuple(row.char_ranges()) for row in encode(study.runner, pair, answers=False)}) == 1:
+            if (
+                pair
+                and len(
+                    {tuple(row.char_ranges()) for row in encode(study.runner, pair, answers=False)}
+                )
+                == 1
+            ):
                 pairs.append(pair)
                 break
         if len(pairs) == _PAIRS:
@@ -75,15 +85,28 @@ def patching(study: Study) -> None:
         clean, corrupted = zip(*pairs[change], strict=True)
         with warnings.catch_warnings(action="ignore", category=InputWarning):
             # A first look at one layer says whether there is a gap to normalise by.
-            look = patch(study.model, clean, corrupted, site="resid_post", layers=study.runner.n_layers - 1, normalize=False)
-            told_apart = intervals.paired(*look.per_example[["clean", "baseline"]].to_numpy().T).low > 0
+            look = patch(
+                study.model,
+                clean,
+                corrupted,
+                site="resid_post",
+                layers=study.runner.n_layers - 1,
+                normalize=False,
+            )
+            told_apart = (
+                intervals.paired(*look.per_example[["clean", "baseline"]].to_numpy().T).low > 0
+            )
             result = patch(study.model, clean, corrupted, normalize=told_apart, **options)  # type: ignore[arg-type]
         report.results[name] = result
         if not told_apart:
-            blocks.append(f"{title}. The model does not tell these pairs apart, so there is nothing to restore.")
+            blocks.append(
+                f"{title}. The model does not tell these pairs apart, so there is nothing to restore."
+            )
             blocks.append(Table("Raw logit differences", result.table))
             continue
-        figure = draw(result.table, result.keys, "patch", f"{title} ({len(clean)} pairs)", "share restored")
+        figure = draw(
+            result.table, result.keys, "patch", f"{title} ({len(clean)} pairs)", "share restored"
+        )
         blocks += [figure, Table(title, result.table[[*result.keys, "value", "low", "high", "n"]])]
         if name == "patch_stream":
             report.findings.append(_route(result.table))
@@ -91,17 +114,29 @@ def patching(study: Study) -> None:
 
 
 def _route(table: pd.DataFrame) -> str:
-    places = {"before": "before it", "changed": "at the operand itself", "to close": "in the rest of its bracket"}
+    places = {
+        "before": "before it",
+        "changed": "at the operand itself",
+        "to close": "in the rest of its bracket",
+    }
     places |= {"after": "after its bracket", "equals": "at the equals sign"}
     best = table.loc[table.groupby("layer")["value"].idxmax()].to_dict("records")
-    turns = [row for i, row in enumerate(best) if i == 0 or row["position"] != best[i - 1]["position"]]
-    steps = [f"{places[row['position']]} from layer {row['layer']}, restoring {quote(row, style='.0%')}" for row in turns]
+    turns = [
+        row for i, row in enumerate(best) if i == 0 or row["position"] != best[i - 1]["position"]
+    ]
+    steps = [
+        f"{places[row['position']]} from layer {row['layer']}, restoring {quote(row, style='.0%')}"
+        for row in turns
+    ]
     return f"When an operand inside a bracket is changed, patching the stream restores most {listed(steps)}."
 
 
 def attention_maps(study: Study) -> None:
     candidates = study.sets.confirm.parenthesised
-    example = max(candidates, key=lambda e: (e.labels["parens_matter"], not e.labels["redundant"], e.labels["depth"]))
+    example = max(
+        candidates,
+        key=lambda e: (e.labels["parens_matter"], not e.labels["redundant"], e.labels["depth"]),
+    )
     heads = [(site.layer, site.head or 0) for site in study.chosen]
     with warnings.catch_warnings(action="ignore", category=InputWarning):
         view = attention(study.model, example, heads=heads)

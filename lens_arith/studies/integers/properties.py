@@ -52,14 +52,18 @@ def scored(problem: Problem, train: np.ndarray, test: np.ndarray) -> dict[str, A
     said = {"value": problem.fit(train, None).predict(test), "baseline": problem.guess()}
     said["control"] = problem.fit(train, None, shuffled=True).predict(test)
     summary = problem.summarise(said)[0]
-    return summary | (balanced(said["value"], problem.test).columns("balanced") if problem.classify else {})
+    return summary | (
+        balanced(said["value"], problem.test).columns("balanced") if problem.classify else {}
+    )
 
 
 def _splits(vectors: Embeddings, seed: int) -> Iterator[tuple[str, list[int], list[int]]]:
     train, test = ([n for n in part if n in vectors] for part in (TRAIN, TEST))
     # All of 1,001 to 2,000 are of one size, so size is probed on a random split of the vocabulary.
     positive = [n for n in vectors if n > 0]
-    drawn = [positive[i] for i in np.random.default_rng(seed).permutation(len(positive))[:_SIZE_SAMPLE]]
+    drawn = [
+        positive[i] for i in np.random.default_rng(seed).permutation(len(positive))[:_SIZE_SAMPLE]
+    ]
     for name in PROPERTIES:
         if name in ("magnitude", "digit count"):
             yield name, drawn[::2], drawn[1::2]
@@ -79,9 +83,21 @@ def probe_properties(vectors: Embeddings, counts: dict[int, int], seed: int) -> 
         problem = Problem(labels[0], labels[1], np.arange(len(test)), name != "magnitude", seed)
         own = np.stack([vectors[n] for n in train + test]).astype(float)
         centred = own[: len(train)] - own[: len(train)].mean(0)
-        best = int(np.argmax(np.abs(labels[0] @ centred) / (np.linalg.norm(centred, axis=0) + 1e-12)))
+        best = int(
+            np.argmax(np.abs(labels[0] @ centred) / (np.linalg.norm(centred, axis=0) + 1e-12))
+        )
         frequency = np.log1p([[counts.get(n, 0)] for n in train + test])
-        for kind, features in zip(FEATURES, (own, own[:, [best]], rng.normal(size=own.shape), frequency), strict=True):
-            key = {"property": name, "features": kind, "metric": "accuracy" if problem.classify else "R²"}
-            rows.append(key | scored(problem, features[: len(train)], features[len(train) :]) | {"dimension": best})
+        for kind, features in zip(
+            FEATURES, (own, own[:, [best]], rng.normal(size=own.shape), frequency), strict=True
+        ):
+            key = {
+                "property": name,
+                "features": kind,
+                "metric": "accuracy" if problem.classify else "R²",
+            }
+            rows.append(
+                key
+                | scored(problem, features[: len(train)], features[len(train) :])
+                | {"dimension": best}
+            )
     return pd.DataFrame(rows)

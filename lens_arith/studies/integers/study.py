@@ -29,7 +29,13 @@ _HEADLINE = ("even", "divisible by 3", "divisible by 4", "prime", "prime, among 
 _KEYWORDS = ("prime", "triangle", "partitions", "decimal expansion", "recurrence", "multiples")
 
 
-def embed(method: Method, corpus: Corpus, folder: Path, device: Callable[[], str], claim: Callable[[], None]) -> Embeddings:
+def embed(
+    method: Method,
+    corpus: Corpus,
+    folder: Path,
+    device: Callable[[], str],
+    claim: Callable[[], None],
+) -> Embeddings:
     """`claim` is called once nothing more can be refused, before anything is written."""
     began, about = time.perf_counter(), dict[str, Any](settings=method.used(), corpus=corpus.origin)
     if method.method in methods.NEURAL:
@@ -38,8 +44,13 @@ def embed(method: Method, corpus: Corpus, folder: Path, device: Callable[[], str
         vocabulary = method.vocabulary(corpus)
         model = neural.untrained(method.method, vocabulary, method.dim, method.seed, device())
         claim()
-        trainer = neural.train(model, corpus, vocabulary, method.steps, method.seed, folder / "model")
-        table = methods.Table(vocabulary, model.weights()["embedding"][: len(vocabulary.tokens)].detach().cpu().numpy())
+        trainer = neural.train(
+            model, corpus, vocabulary, method.steps, method.seed, folder / "model"
+        )
+        table = methods.Table(
+            vocabulary,
+            model.weights()["embedding"][: len(vocabulary.tokens)].detach().cpu().numpy(),
+        )
         about |= {"seconds": trainer.seconds, "curve": trainer.curve}
     else:
         makers: dict[str, Callable[[], methods.Table]] = {
@@ -63,21 +74,35 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
         f"{len(vectors):,} integers have a vector of their own, and cover {covered[corpus.terms].mean():.1%} of its "
         f"{len(corpus.terms):,} terms. Making the vectors took {vectors.about['seconds']:.0f} seconds."
     )
-    counts = {v: int(n) for v, n, own in zip(corpus.values, corpus.counts, covered, strict=True) if own or 0 < v <= TEST[-1]}
+    counts = {
+        v: int(n)
+        for v, n, own in zip(corpus.values, corpus.counts, covered, strict=True)
+        if own or 0 < v <= TEST[-1]
+    }
     _properties(report, vectors, probe_properties(vectors, counts, seed))
     if questions := uses.held_out_questions(corpus, completions, seed):
         _completion(report, uses.score_completions(vectors, questions))
     report.tables["sets"] = uses.grow_sets(vectors, 10)
     how = "The ten nearest neighbours of five members of a set, and the share of them that belong to it."
-    report.sections.append(Section("Growing a set", [how, Table("Precision at 10", report.tables["sets"], open=True)]))
+    report.sections.append(
+        Section("Growing a set", [how, Table("Precision at 10", report.tables["sets"], open=True)])
+    )
     tasks = {word: uses.keyword_labels(corpus, word) for word in _KEYWORDS if any(corpus.names)}
     held = {key for key, out in zip(corpus.ids, corpus.held_out, strict=True) if out}
-    if tasks := {w: own for w, own in tasks.items() if 10 <= sum(own.get(key, 0) for key in held) <= len(held) - 10}:
+    if tasks := {
+        w: own
+        for w, own in tasks.items()
+        if 10 <= sum(own.get(key, 0) for key in held) <= len(held) - 10
+    }:
         report.tables["classification"] = table = uses.classify(vectors, tasks, seed)
         how = "Whether a held-out sequence's name has a keyword, told from the mean of its terms' vectors. Balanced accuracy is 0.5 by chance."
-        report.sections.append(Section("Classifying sequences", [how, Table("By keyword", table, open=True)]))
+        report.sections.append(
+            Section("Classifying sequences", [how, Table("By keyword", table, open=True)])
+        )
     if "curve" in vectors.about:
-        report.sections.append(Section("Training", learning_curve(pd.DataFrame(vectors.about["curve"]))))
+        report.sections.append(
+            Section("Training", learning_curve(pd.DataFrame(vectors.about["curve"])))
+        )
     return report
 
 
@@ -85,29 +110,61 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
     report.tables["probes"] = probes
     done = list(probes["property"].unique()) if len(probes) else []
     if skipped := [name for name in PROPERTIES if name not in done]:
-        report.findings.append(f"Too few integers have a vector to probe for: {'; '.join(skipped)}.")
+        report.findings.append(
+            f"Too few integers have a vector to probe for: {'; '.join(skipped)}."
+        )
     if "even" not in done:
         return
     own = probes[probes["features"] == FEATURES[0]].set_index("property")
-    scores = [f"{quote(own.loc[p])} for “{p}” (majority {own.loc[p, 'baseline']:.1%})" for p in _HEADLINE if p in done]
-    report.findings.append(f"Probes fitted on 1 to 1,000 and tested on the {own['n'].iloc[0]:,} of 1,001 to 2,000 with a vector reach {listed(scores)}.")
+    scores = [
+        f"{quote(own.loc[p])} for “{p}” (majority {own.loc[p, 'baseline']:.1%})"
+        for p in _HEADLINE
+        if p in done
+    ]
+    report.findings.append(
+        f"Probes fitted on 1 to 1,000 and tested on the {own['n'].iloc[0]:,} of 1,001 to 2,000 with a vector reach {listed(scores)}."
+    )
     how = (
         "Balanced accuracy is 0.5 by chance for a yes-or-no property, however rare. Magnitude (R² of the logarithm, in the "
         "table) and digit count (7 or more is one class) are tested on a random half of the vocabulary instead."
     )
-    figure = lines(probes.dropna(subset="balanced"), x=["property"], series=["features"], value="balanced", title="Probes", unit="balanced accuracy", joined=False)
-    report.sections.append(Section("What do the vectors know?", [how, figure, Table("Every probe", probes)]))
+    figure = lines(
+        probes.dropna(subset="balanced"),
+        x=["property"],
+        series=["features"],
+        value="balanced",
+        title="Probes",
+        unit="balanced accuracy",
+        joined=False,
+    )
+    report.sections.append(
+        Section("What do the vectors know?", [how, figure, Table("Every probe", probes)])
+    )
     numbers = [n for n in range(1, TEST[-1] + 1) if n in vectors]
     shown = np.stack([vectors[n] for n in numbers])
-    labels = {name: np.array([PROPERTIES[name](n) for n in numbers]) for name in done if name != "prime, among odd"}
+    labels = {
+        name: np.array([PROPERTIES[name](n) for n in numbers])
+        for name in done
+        if name != "prime, among odd"
+    }
     every = np.tile(shown.mean(0), (TEST[-1], 1))  # An integer with no vector adds no power.
     every[np.array(numbers) - 1] = shown
     frequencies, shares = pictures.spectrum(every)
-    peaks = [f"{shares[np.abs(frequencies - 1 / p).argmin()]:.1%} at period {p}" for p in (2, 5, 10)]
-    report.findings.append(f"Over 1 to 2,000, the share of the variance is {listed(peaks)}, against {np.median(shares):.2%} at the median frequency.")
+    peaks = [
+        f"{shares[np.abs(frequencies - 1 / p).argmin()]:.1%} at period {p}" for p in (2, 5, 10)
+    ]
+    report.findings.append(
+        f"Over 1 to 2,000, the share of the variance is {listed(peaks)}, against {np.median(shares):.2%} at the median frequency."
+    )
     best = {name: int(own.loc[name, "dimension"]) for name in labels}
-    figures = [pictures.integer_map(numbers, shown, labels), pictures.best_dimensions(numbers, shown, labels, best), pictures.spectrum_figure(every)]
-    report.sections.append(Section("Pictures of 1 to 2,000", ["Choose a property from each figure's menu.", *figures]))
+    figures = [
+        pictures.integer_map(numbers, shown, labels),
+        pictures.best_dimensions(numbers, shown, labels, best),
+        pictures.spectrum_figure(every),
+    ]
+    report.sections.append(
+        Section("Pictures of 1 to 2,000", ["Choose a property from each figure's menu.", *figures])
+    )
 
 
 def _completion(report: Report, table: pd.DataFrame) -> None:
@@ -118,7 +175,12 @@ def _completion(report: Report, table: pd.DataFrame) -> None:
         f"and suffix lookup {quote(rows.loc[BASELINE])}: a gain of {quote(best, 'gain', 'points')}."
     )
     how = "Lookup, differences and recurrences use the corpus or the terms alone. Only a trained language model adds evidence of its own."
-    report.sections.append(Section("Completing a sequence", [how, Table("The first guess, and the first five", table, open=True)]))
+    report.sections.append(
+        Section(
+            "Completing a sequence",
+            [how, Table("The first guess, and the first five", table, open=True)],
+        )
+    )
 
 
 def name_of(about: dict[str, Any]) -> str:
@@ -137,13 +199,33 @@ def compare(folders: Sequence[Path]) -> Report:
     for name, run in zip(names, runs, strict=True):
         probes = pd.DataFrame([row for row in run["probes"] if row["features"] == FEATURES[0]])
         parts.append(probes.assign(method=name))
-        row = {"method": name, "seconds": round(run["about"]["seconds"])} | {r["property"]: r["value"] for r in probes.to_dict("records")}
-        rows.append(row | {f"completion: {r['evidence']}": r["value"] for r in run.get("completion", [])})
+        row = {"method": name, "seconds": round(run["about"]["seconds"])} | {
+            r["property"]: r["value"] for r in probes.to_dict("records")
+        }
+        rows.append(
+            row | {f"completion: {r['evidence']}": r["value"] for r in run.get("completion", [])}
+        )
     every = pd.concat(parts, ignore_index=True)
     if "balanced" not in every:
         raise InputError("None of these runs has enough integers to probe.")
-    figure = heatmap(every.dropna(subset="balanced"), x=["property"], y=["method"], value="balanced", title="Balanced accuracy (0.5 is chance; for digit count, less)", unit="balanced accuracy", diverging=False)
+    figure = heatmap(
+        every.dropna(subset="balanced"),
+        x=["property"],
+        y=["method"],
+        value="balanced",
+        title="Balanced accuracy (0.5 is chance; for digit count, less)",
+        unit="balanced accuracy",
+        diverging=False,
+    )
     figure.update_traces(texttemplate="%{z:.2f}").update_layout(height=220 + 36 * len(runs))
     table = pd.DataFrame(rows)
-    blocks = [figure, Table("Accuracy (R² for magnitude), time and completion", table, open=True), Table("With intervals and controls", every[["method", *every.columns.drop("method")]])]
-    return Report("Methods against properties", sections=[Section("", blocks)], tables={"methods": table, "probes": every})
+    blocks = [
+        figure,
+        Table("Accuracy (R² for magnitude), time and completion", table, open=True),
+        Table("With intervals and controls", every[["method", *every.columns.drop("method")]]),
+    ]
+    return Report(
+        "Methods against properties",
+        sections=[Section("", blocks)],
+        tables={"methods": table, "probes": every},
+    )

@@ -23,7 +23,9 @@ SETS: dict[str, Callable[[int], bool]] = {
     "primes": isprime,
     "squares": is_square,
     "powers of two": lambda n: n > 0 and n.bit_count() == 1,
-    "Fibonacci numbers": lambda n: n >= 0 and (is_square(5 * n * n + 4) or is_square(5 * n * n - 4)),
+    "Fibonacci numbers": lambda n: (
+        n >= 0 and (is_square(5 * n * n + 4) or is_square(5 * n * n - 4))
+    ),
 }
 _MOST_SEQUENCES = 8000
 
@@ -36,7 +38,11 @@ def grow_sets(vectors: Embeddings, k: int) -> pd.DataFrame:
         if not seeds:
             continue
         found = [n for n, _ in vectors.neighbours(seeds, k=k)]
-        sample = vectors.integers[:: 1 + len(vectors) // 20_000] if member is isprime else vectors.integers
+        sample = (
+            vectors.integers[:: 1 + len(vectors) // 20_000]
+            if member is isprime
+            else vectors.integers
+        )
         row = intervals.mean(np.array([member(n) for n in found])).columns() | {"n": len(found)}
         texts = {"seeds": " ".join(map(str, seeds)), "found": " ".join(map(str, found))}
         rows.append({"set": name} | row | {"chance": np.mean([member(n) for n in sample])} | texts)
@@ -50,7 +56,9 @@ def held_out_questions(corpus: Corpus, most: int, seed: int) -> list[Question]:
     return [Question(terms[:PREFIX], terms[PREFIX], []) for terms in chosen]
 
 
-def score_completions(vectors: Embeddings, questions: Sequence[Question], k: int = 5) -> pd.DataFrame:
+def score_completions(
+    vectors: Embeddings, questions: Sequence[Question], k: int = 5
+) -> pd.DataFrame:
     """Each kind of evidence alone and all together. `gain` is over the baseline, and paired."""
     hits: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
     for terms, answer, _ in tqdm(questions, "complete", leave=False, disable=None):
@@ -63,9 +71,16 @@ def score_completions(vectors: Embeddings, questions: Sequence[Question], k: int
     # Questions with the same terms are not independent, and count as one.
     owners = np.unique([str(question.terms) for question in questions], return_inverse=True)[1]
     counts, rows = np.bincount(owners), []
-    right = {source: [np.bincount(owners, own) for own in np.array(pairs).T] for source, pairs in hits.items()}
+    right = {
+        source: [np.bincount(owners, own) for own in np.array(pairs).T]
+        for source, pairs in hits.items()
+    }
     for source, (first, within) in right.items():
-        row = {"evidence": source} | intervals.clustered_share(first, counts).columns() | {"n": len(questions)}
+        row = (
+            {"evidence": source}
+            | intervals.clustered_share(first, counts).columns()
+            | {"n": len(questions)}
+        )
         row |= intervals.clustered_share(within, counts).columns(f"top_{k}")
         rows.append(row | intervals.ratio(first - right[BASELINE][0], counts).columns("gain"))
     return pd.DataFrame(rows)
@@ -84,20 +99,34 @@ def score_analogies(vectors: Embeddings, questions: Sequence[Question]) -> pd.Da
                 lacking[str(question)] = error
                 right.append(False)
         if asked:
-            rows.append({"analogies": mode} | intervals.mean(np.array(right)).columns() | {"n": len(asked), "chance": np.mean(chance)})
+            rows.append(
+                {"analogies": mode}
+                | intervals.mean(np.array(right)).columns()
+                | {"n": len(asked), "chance": np.mean(chance)}
+            )
     if lacking:
-        warn(f"{len(lacking)} of {len(questions)} questions count as wrong for lack of a vector. {next(iter(lacking.values()))}")
+        warn(
+            f"{len(lacking)} of {len(questions)} questions count as wrong for lack of a vector. {next(iter(lacking.values()))}"
+        )
     return pd.DataFrame(rows)
 
 
 def keyword_labels(corpus: Corpus, keyword: str) -> dict[str, bool]:
     if not any(corpus.names):
-        raise InputError("The corpus has no names. Put the OEIS's `names` file beside it, and embed again.")
+        raise InputError(
+            "The corpus has no names. Put the OEIS's `names` file beside it, and embed again."
+        )
     pattern = re.compile(rf"\b{re.escape(keyword)}", re.IGNORECASE)
-    return {key: bool(pattern.search(name)) for key, name in zip(corpus.ids, corpus.names, strict=True) if name}
+    return {
+        key: bool(pattern.search(name))
+        for key, name in zip(corpus.ids, corpus.names, strict=True)
+        if name
+    }
 
 
-def classify(vectors: Embeddings, tasks: Mapping[str, Mapping[str, object]], seed: int = 0) -> pd.DataFrame:
+def classify(
+    vectors: Embeddings, tasks: Mapping[str, Mapping[str, object]], seed: int = 0
+) -> pd.DataFrame:
     """A sequence is the mean of the vectors of those of its terms that are in the vocabulary."""
     corpus, rows = vectors._corpus, []
     order = np.random.default_rng(seed).permutation(len(corpus))
@@ -105,14 +134,22 @@ def classify(vectors: Embeddings, tasks: Mapping[str, Mapping[str, object]], see
     for name, labels in tasks.items():
         if absent := labels.keys() - set(corpus.ids):
             warn(f"{len(absent)} labelled ids, such as {min(absent)}, are not in the corpus.")
-        labelled = [i for i in order if corpus.ids[i] in labels]
-        train, test = ([i for i in labelled if corpus.held_out[i] == held][:_MOST_SEQUENCES] for held in (False, True))
+        labelled = order[np.array([key in labels for key in corpus.ids])[order]]
+        held = corpus.held_out[labelled]
+        train, test = (labelled[side][:_MOST_SEQUENCES].tolist() for side in (~held, held))
         known, asked = (np.array([labels[corpus.ids[i]] for i in part]) for part in (train, test))
         if len(np.unique(known)) < 2 or len(np.unique(asked)) < 2:
-            raise InputError(f"{name!r} needs two classes in the training sequences, and in the held-out twentieth.")
+            raise InputError(
+                f"{name!r} needs two classes in the training sequences, and in the held-out twentieth."
+            )
         for i in set(train + test) - means.keys():
-            own = [row for term in corpus.sequence(i) if (row := vectors._rows.get(term)) is not None]
+            own = [
+                row for term in corpus.sequence(i) if (row := vectors._rows.get(term)) is not None
+            ]
             means[i] = vectors._table.vectors[own].sum(0) / max(1, len(own))
         features = (np.stack([means[i] for i in part]) for part in (train, test))
-        rows.append({"label": name} | scored(Problem(known, asked, np.arange(len(test)), True, seed), *features))
+        rows.append(
+            {"label": name}
+            | scored(Problem(known, asked, np.arange(len(test)), True, seed), *features)
+        )
     return pd.DataFrame(rows)

@@ -73,7 +73,9 @@ class Design(Settings):
         if self.task == "near-5-digit" and self.base:
             raise InputError("near-5-digit looks at the last digit, and takes no base")
         if self.near_threshold >= self.period // 2:
-            raise InputError(f"with threshold {self.near_threshold}, every number is near a multiple of {self.period}")
+            raise InputError(
+                f"with threshold {self.near_threshold}, every number is near a multiple of {self.period}"
+            )
         if shared := set(self.templates) & set(self.paraphrases):
             raise InputError(f"{quoted(min(shared))} is both a training template and a paraphrase")
         return self
@@ -97,7 +99,9 @@ class Design(Settings):
         sets = {"train": self._sentences("train", self.train_n, self.templates, words=False)}
         for name, templates in zip(EVALUATIONS, (self.paraphrases, self.templates), strict=True):
             for split, size in ("val", max(10, self.val_n // 3)), ("test", self.val_n):
-                sets[f"{name}/{split}"] = self._sentences(split, size, templates, words=name == "words")
+                sets[f"{name}/{split}"] = self._sentences(
+                    split, size, templates, words=name == "words"
+                )
         return sets
 
     def _numbers(self, split: str) -> Iterator[tuple[int, int]]:
@@ -108,14 +112,18 @@ class Design(Settings):
         own = drawn[size * low // 10 : size * high // 10]
         return ((turn + i, number) for turn in range(10**9) for i, number in enumerate(own))
 
-    def _sentences(self, split: str, size: int, templates: list[str], *, words: bool) -> list[Example]:
+    def _sentences(
+        self, split: str, size: int, templates: list[str], *, words: bool
+    ) -> list[Example]:
         examples = []
         for turn, number in islice(self._numbers(split), size):
             template = turn % len(templates)
             before, after = templates[template].split("{n}")
             written = spell(number, self.words_and) if words else str(number)
             span = {"number": (len(before), len(before) + len(written))}
-            examples.append(Example(before + written + after, None, span, {"n": number, "template": template}))
+            examples.append(
+                Example(before + written + after, None, span, {"n": number, "template": template})
+            )
         return examples
 
 

@@ -29,7 +29,9 @@ class Probes:
     def _problem(self, name: str, label: Callable[[Numbers], Targets], classify: bool) -> Problem:
         # A number that stands in several sentences counts once.
         numbers = self.numbers[name]
-        return Problem(label(self.numbers["train"]), label(numbers), numbers, classify, self.design.seed)
+        return Problem(
+            label(self.numbers["train"]), label(numbers), numbers, classify, self.design.seed
+        )
 
     def _fit(self, store: Store, pool: str, layer: int, labels: Targets) -> Any:
         chunks, design = partial(store.chunks, "train", pool, layer), self.design
@@ -40,7 +42,9 @@ class Probes:
     def by_layer(self) -> pd.DataFrame:
         """Accuracy for each pooling, layer, set and split."""
         design, rows = self.design, []
-        problems = {name: self._problem(name, design.near, True) for name in self.numbers if name != "train"}
+        problems = {
+            name: self._problem(name, design.near, True) for name in self.numbers if name != "train"
+        }
         labels = design.near(self.numbers["train"])
         fits = {"value": (self.store, labels)}
         fits["control"] = self.store, np.random.default_rng(design.seed).permutation(labels)
@@ -48,26 +52,51 @@ class Probes:
         self.wrong: dict[tuple[str, int, str], Targets] = {}
         for pool in POOLS if design.pool == "best" else [design.pool]:
             for layer in self.store.layers:
-                probes = {k: (store, self._fit(store, pool, layer, y)) for k, (store, y) in fits.items()}
+                probes = {
+                    k: (store, self._fit(store, pool, layer, y)) for k, (store, y) in fits.items()
+                }
                 for name, problem in problems.items():
-                    said = {k: solvers.predict(p, s.chunks(name, pool, layer)) for k, (s, p) in probes.items()}
-                    summary, _ = problem.summarise({"value": said["value"], "baseline": problem.guess()} | said)
+                    said = {
+                        k: solvers.predict(p, s.chunks(name, pool, layer))
+                        for k, (s, p) in probes.items()
+                    }
+                    summary, _ = problem.summarise(
+                        {"value": said["value"], "baseline": problem.guess()} | said
+                    )
                     self.wrong[pool, layer, name] = said["value"] != problem.test
                     evaluation, split = name.split("/")
                     depth = (layer + 1) / self.store.runner.n_layers
-                    rows.append({"pool": pool, "set": evaluation, "split": split, "layer": layer, "depth": depth} | summary)
+                    rows.append(
+                        {
+                            "pool": pool,
+                            "set": evaluation,
+                            "split": split,
+                            "layer": layer,
+                            "depth": depth,
+                        }
+                        | summary
+                    )
         return pd.DataFrame(rows)
 
     def errors(self, pool: str, layer: int, evaluation: str) -> Iterator[dict[str, Any]]:
         """The test error rate at each distance from the nearest target, and in each direction."""
-        numbers, wrong = self.numbers[f"{evaluation}/test"], self.wrong[pool, layer, f"{evaluation}/test"]
+        numbers, wrong = (
+            self.numbers[f"{evaluation}/test"],
+            self.wrong[pool, layer, f"{evaluation}/test"],
+        )
         offsets = self.design.offsets(numbers)
         for by, values in ("distance", np.abs(offsets)), ("direction", np.sign(offsets)):
             for value in np.unique(values):
                 own = values == value
                 owners = np.unique(numbers[own], return_inverse=True)[1]
-                rate = intervals.clustered_share(np.bincount(owners, wrong[own]), np.bincount(owners))
-                yield {"set": evaluation, "by": by, "at": int(value)} | rate.columns() | {"n": int(own.sum())}
+                rate = intervals.clustered_share(
+                    np.bincount(owners, wrong[own]), np.bincount(owners)
+                )
+                yield (
+                    {"set": evaluation, "by": by, "at": int(value)}
+                    | rate.columns()
+                    | {"n": int(own.sum())}
+                )
 
     def encodings(self, pool: str) -> pd.DataFrame:
         """Ridge probes for each digit (accuracy), and for n mod m and log n (R²)."""
@@ -77,7 +106,10 @@ class Probes:
         shuffled = np.random.default_rng(self.design.seed).permutation(train)
 
         def columns(numbers: Numbers) -> list[np.ndarray]:
-            return [np.eye(10)[f(numbers)] if classify else f(numbers) for f, classify in labels.values()]
+            return [
+                np.eye(10)[f(numbers)] if classify else f(numbers)
+                for f, classify in labels.values()
+            ]
 
         ends = np.cumsum([block.shape[1] for block in columns(train[:1]) * 2])[:-1]
         problems = {
@@ -87,15 +119,28 @@ class Probes:
         }
         for layer in self.store.layers:
             chunks = partial(self.store.chunks, "train", pool, layer)
-            probe = solvers.ridge(chunks, lambda at: np.hstack(columns(train[at]) + columns(shuffled[at])))
+            probe = solvers.ridge(
+                chunks, lambda at: np.hstack(columns(train[at]) + columns(shuffled[at]))
+            )
             for evaluation in EVALUATIONS:
-                said = np.split(solvers.predict(probe, self.store.chunks(f"{evaluation}/test", pool, layer)), ends, axis=1)
+                said = np.split(
+                    solvers.predict(probe, self.store.chunks(f"{evaluation}/test", pool, layer)),
+                    ends,
+                    axis=1,
+                )
                 for i, name in enumerate(labels):
                     problem = problems[evaluation, name]
-                    own, control = (b.argmax(1) if problem.classify else b for b in said[i :: len(labels)])
-                    summary, _ = problem.summarise({"value": own, "baseline": problem.guess(), "control": control})
+                    own, control = (
+                        b.argmax(1) if problem.classify else b for b in said[i :: len(labels)]
+                    )
+                    summary, _ = problem.summarise(
+                        {"value": own, "baseline": problem.guess(), "control": control}
+                    )
                     metric = "accuracy" if problem.classify else "R²"
-                    rows.append({"set": evaluation, "property": name, "layer": layer, "metric": metric} | summary)
+                    rows.append(
+                        {"set": evaluation, "property": name, "layer": layer, "metric": metric}
+                        | summary
+                    )
         return pd.DataFrame(rows)
 
 
@@ -124,7 +169,9 @@ def choose(layers: pd.DataFrame) -> list[dict[str, Any]]:
     """
     val = layers[layers["split"] == "val"]
     pool = val.groupby(["pool", "set"])["value"].max().groupby("pool").mean().idxmax()
-    test = layers[(layers["split"] == "test") & (layers["pool"] == pool)].set_index(["set", "layer"], drop=False)
+    test = layers[(layers["split"] == "test") & (layers["pool"] == pool)].set_index(
+        ["set", "layer"], drop=False
+    )
     rows = []
     for evaluation, own in val[val["pool"] == pool].groupby("set"):
         best = own.loc[own["value"].idxmax()]

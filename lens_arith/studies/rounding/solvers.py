@@ -45,7 +45,10 @@ def ridge(chunks: Chunks, targets: Callable[[slice], Float[np.ndarray, "sample t
         x, y = scaler.transform(chunk.astype(np.float64)), targets(place)
         gram, cross, total = gram + x.T @ x, cross + x.T @ y, total + y.sum(0)
     n = int(np.max(scaler.n_samples_seen_))
-    coef = scipy.linalg.solve(gram + _RIDGE * n * np.eye(len(gram)), cross, assume_a="pos").T / scaler.scale_
+    coef = (
+        scipy.linalg.solve(gram + _RIDGE * n * np.eye(len(gram)), cross, assume_a="pos").T
+        / scaler.scale_
+    )
     return linear.estimator({"coef_": coef, "intercept_": total / n - coef @ scaler.mean_})
 
 

@@ -33,7 +33,9 @@ class Store:
         self.chunk = max(1, min(1024, _CHUNK_BYTES // each))
         self.files: dict[str, list[Path]] = {}
 
-    def fill(self, sets: dict[str, list[Example]], max_len: int | None, batch_size: int | None) -> None:
+    def fill(
+        self, sets: dict[str, list[Example]], max_len: int | None, batch_size: int | None
+    ) -> None:
         """Run the model, once, on each example that is not stored yet."""
         missing = {}
         for name, examples in sets.items():
@@ -42,16 +44,25 @@ class Store:
                 part = examples[at : at + self.chunk]
                 rows = encode(self.runner, part, answers=False)
                 if max_len and (long := next((r for r in rows if len(r.ids) > max_len), None)):
-                    raise InputError(f"{quoted(long.example.prompt)} has {len(long.ids)} tokens, over the maximum of {max_len}.")
-                path = self.folder / f"{digest([(r.ids, locate(r, 'number')) for r in rows])}.safetensors"
+                    raise InputError(
+                        f"{quoted(long.example.prompt)} has {len(long.ids)} tokens, over the maximum of {max_len}."
+                    )
+                path = (
+                    self.folder
+                    / f"{digest([(r.ids, locate(r, 'number')) for r in rows])}.safetensors"
+                )
                 self.files[name].append(path)
                 if not path.exists():
                     missing[path] = part
         total = sum(map(len, missing.values()))
-        with tqdm(total=total, desc=self.identity["name"], unit="example", leave=False, disable=None) as bar:
+        with tqdm(
+            total=total, desc=self.identity["name"], unit="example", leave=False, disable=None
+        ) as bar:
             for path, part in missing.items():
                 with atomic(path) as scratch:
-                    marks = {key: str(value) for key, value in stamp("activation store", VERSION).items()}
+                    marks = {
+                        key: str(value) for key, value in stamp("activation store", VERSION).items()
+                    }
                     safetensors.numpy.save_file(self._pooled(part, batch_size), scratch, marks)
                 bar.update(len(part))
 
@@ -67,11 +78,19 @@ class Store:
                 for name, pool in POOLS.items():
                     vectors = pool(picked).flatten(1).numpy()
                     if name not in pooled:
-                        pooled[name] = np.empty((len(vectors), len(examples), vectors.shape[1]), np.float32)
+                        pooled[name] = np.empty(
+                            (len(vectors), len(examples), vectors.shape[1]), np.float32
+                        )
                     pooled[name][:, members[at]] = vectors
         if not all(np.isfinite(array).all() for array in pooled.values()):
-            raise InputError("Some activations are not finite. In half precision, try --dtype float32.")
-        return {f"{name}.{layer}": array[i] for name, array in pooled.items() for i, layer in enumerate(self.layers)}
+            raise InputError(
+                "Some activations are not finite. In half precision, try --dtype float32."
+            )
+        return {
+            f"{name}.{layer}": array[i]
+            for name, array in pooled.items()
+            for i, layer in enumerate(self.layers)
+        }
 
     def chunks(self, name: str, pool: str, layer: int) -> Iterator[tuple[slice, Features]]:
         """Each chunk's features, with its place in the set."""
@@ -86,7 +105,11 @@ def read_chunk(path: Path, key: str) -> Features:
     try:
         with safe_open(path, "np") as file:
             marks = file.metadata() or {}
-            check_stamp(marks | {"version": int(marks.get("version", 0))}, "activation store", VERSION, path)
+            check_stamp(
+                marks | {"version": int(marks.get("version", 0))}, "activation store", VERSION, path
+            )
             return np.array(file.get_tensor(key))
     except SafetensorError as error:
-        raise InputError(f"{path} is damaged ({error}). Delete it, and it will be made again.") from None
+        raise InputError(
+            f"{path} is damaged ({error}). Delete it, and it will be made again."
+        ) from None

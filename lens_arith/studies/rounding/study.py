@@ -48,7 +48,9 @@ class RoundingStudy:
             tables, identity = self._one(name, sets, folder, batch_size)
             notes.append(about({"model": identity, "versions": versions()}))
             for kind, table in tables.items():
-                parts.setdefault(kind, []).append(table.assign(model=name)[["model", *table.columns]])
+                parts.setdefault(kind, []).append(
+                    table.assign(model=name)[["model", *table.columns]]
+                )
         joined = {kind: pd.concat(tables, ignore_index=True) for kind, tables in parts.items()}
         return write_up(self.design, joined, " ".join(notes)), original_shape(joined)
 
@@ -61,10 +63,14 @@ class RoundingStudy:
         stores = [Store(folder, each, design.site, layers) for each in runners]
         for store in stores:
             store.fill(sets, design.max_len, batch_size)
-        numbers = {key: np.array([e.labels["n"] for e in examples]) for key, examples in sets.items()}
+        numbers = {
+            key: np.array([e.labels["n"] for e in examples]) for key, examples in sets.items()
+        }
         probes = Probes(design, numbers, stores[0], stores[1] if design.untrained else None)
         by_layer = probes.by_layer()
         best = choose(by_layer)
-        errors = [error for row in best for error in probes.errors(row["pool"], row["layer"], row["set"])]
+        errors = [
+            error for row in best for error in probes.errors(row["pool"], row["layer"], row["set"])
+        ]
         tables = {"summary": pd.DataFrame(best), "layers": by_layer, "errors": pd.DataFrame(errors)}
         return tables | {"encodings": probes.encodings(best[0]["pool"])}, stores[0].identity

@@ -30,9 +30,15 @@ def _finding(model: str, rows: pd.DataFrame) -> str:
 
 
 def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Report:
-    target = "a last digit of 5" if design.task == "near-5-digit" else f"a multiple of {design.period}"
-    report = Report(f"Is the number within {design.near_threshold} of {target}?", about, tables=tables)
-    report.findings = [_finding(str(m), rows) for m, rows in tables["summary"].groupby("model", sort=False)]
+    target = (
+        "a last digit of 5" if design.task == "near-5-digit" else f"a multiple of {design.period}"
+    )
+    report = Report(
+        f"Is the number within {design.near_threshold} of {target}?", about, tables=tables
+    )
+    report.findings = [
+        _finding(str(m), rows) for m, rows in tables["summary"].groupby("model", sort=False)
+    ]
     shown = {name: table.replace({"set": _SETS}) for name, table in tables.items()}
     test = shown["layers"].query("split == 'test'").replace({"pool": _POOLS})
     how = (
@@ -45,7 +51,12 @@ def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Rep
         test.rename(columns={"depth": "relative depth"}), x=["relative depth"], series=["model"], facets=["pool", "set"],
         references={k: v for k, v in CONTROLS.items() if k in test}, title="Test accuracy by layer", unit="accuracy",
     )  # fmt: skip
-    blocks = [how, by_layer, Table("At the chosen layer", shown["summary"]), Table("Every layer", shown["layers"])]
+    blocks = [
+        how,
+        by_layer,
+        Table("At the chosen layer", shown["summary"]),
+        Table("Every layer", shown["layers"]),
+    ]
     report.sections.append(Section("Accuracy by layer", blocks))
     errors = [
         lines(
@@ -55,7 +66,9 @@ def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Rep
         for by, rows in shown["errors"].groupby("by", sort=False)
     ]  # fmt: skip
     how = "At the chosen layer, by the distance to the nearest target, and by whether that lies down (-1) or up (1)."
-    report.sections.append(Section("Where it goes wrong", [how, *errors, Table("Errors", shown["errors"])]))
+    report.sections.append(
+        Section("Where it goes wrong", [how, *errors, Table("Errors", shown["errors"])])
+    )
     maps = [
         heatmap(
             rows.assign(value=rows["value"].clip(lower=0)), x=["layer"], y=["property"], facets=["set"],
@@ -67,7 +80,9 @@ def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Rep
         "Ridge probes read each digit (accuracy; chance is 0.1), n mod m as a point on a circle (R²) and "
         "the logarithm (R²). The maps show a negative R² as 0; the table has it as it is, with the controls."
     )
-    report.sections.append(Section("How the number is held", [how, *maps, Table("Each probe", shown["encodings"])]))
+    report.sections.append(
+        Section("How the number is held", [how, *maps, Table("Each probe", shown["encodings"])])
+    )
     return report
 
 
@@ -78,13 +93,19 @@ def original_shape(tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
     for number, (model, rows) in enumerate(tables["summary"].groupby("model", sort=False), 1):
         shaped[f"model{number}"] = {}
         for row in rows.to_dict("records"):
-            own, wrong = (t[(t["model"] == model) & (t["set"] == row["set"])] for t in (layers, errors))
+            own, wrong = (
+                t[(t["model"] == model) & (t["set"] == row["set"])] for t in (layers, errors)
+            )
             own = own[own["pool"] == row["pool"]]
             shaped[f"model{number}"][row["set"]] = {
                 "acc_per_layer": {str(r["layer"] + 1): r["value"] for r in own.to_dict("records")},
                 "best_layer": row["layer"] + 1,
             } | {
-                key: {str(r["at"]): [r["value"], r["n"]] for r in wrong.to_dict("records") if r["by"] == by}
+                key: {
+                    str(r["at"]): [r["value"], r["n"]]
+                    for r in wrong.to_dict("records")
+                    if r["by"] == by
+                }
                 for key, by in (("err_by_dist", "distance"), ("err_by_dir", "direction"))
             }
     return shaped
