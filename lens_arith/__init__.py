@@ -12,8 +12,13 @@ if TYPE_CHECKING:
     from lens_arith import tasks
     from lens_arith.analysis.ablation import ablate
     from lens_arith.analysis.attention import attention
+    from lens_arith.analysis.circuits import find_circuit
+    from lens_arith.analysis.concepts import erase, steer
     from lens_arith.analysis.evaluation import evaluate
     from lens_arith.analysis.generation import generate
+    from lens_arith.analysis.head_scores import head_scores
+    from lens_arith.analysis.interchange import interchange
+    from lens_arith.analysis.lens import attribute_logits, logit_lens
     from lens_arith.analysis.patching import patch
     from lens_arith.analysis.probing import probe
     from lens_arith.analysis.reading import activations
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
     from lens_arith.results import Result, load_result
     from lens_arith.sites import Site
     from lens_arith.sweeps.run import run_sweep
+    from lens_arith.viz.export import save_figure
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,15 +43,23 @@ __all__ = [
     "activations",
     "add_family",
     "attention",
+    "attribute_logits",
+    "erase",
     "evaluate",
+    "find_circuit",
     "generate",
+    "head_scores",
+    "interchange",
     "load",
     "load_embeddings",
     "load_result",
+    "logit_lens",
     "patch",
     "probe",
     "read_examples",
     "run_sweep",
+    "save_figure",
+    "steer",
     "tasks",
     "unwrap",
     "wrap",
@@ -59,6 +73,14 @@ _HOMES = {
     "add_family": "models.adapters.families",
     "attention": "analysis.attention",
     "evaluate": "analysis.evaluation",
+    "attribute_logits": "analysis.lens",
+    "logit_lens": "analysis.lens",
+    "erase": "analysis.concepts",
+    "steer": "analysis.concepts",
+    "find_circuit": "analysis.circuits",
+    "interchange": "analysis.interchange",
+    "head_scores": "analysis.head_scores",
+    "save_figure": "viz.export",
     "generate": "analysis.generation",
     "load": "models.loading",
     "load_embeddings": "embeddings.vectors",

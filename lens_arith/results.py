@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from lens_arith.errors import InputError
+from lens_arith.sites import Site
 from lens_arith.storage import PathLike, read_stamped, stamp, write_text
 
 VERSION = 1
@@ -36,6 +37,11 @@ class Result:
         """The columns that say which row is which."""
         columns = list(self.table.columns)
         return columns[: columns.index("value")]
+
+    @property
+    def components(self) -> list[Site]:
+        """From `find_circuit`: what it found, ready for `keep=` or `components=`."""
+        return [Site(**site) for site in self.provenance.get("circuit", [])]
 
     def plot(self) -> Any:
         """A plotly figure."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -17,6 +18,14 @@ class AttentionView:
     """The (layer, head) of each pattern."""
     patterns: Float[np.ndarray, "head query key"]
     causal: bool
+    colours: list[float] | None = None
+    """A value for each token, shown above the patterns."""
+
+    def plot(self) -> Any:
+        """A plotly figure, for a paper."""
+        from lens_arith.viz.figures import attention_figure
+
+        return attention_figure(self)
 
     def _repr_html_(self) -> str:
         from lens_arith.viz.page import attention_html

@@ -243,7 +243,8 @@ def patching_rows(args: argparse.Namespace, name: str, rate: float) -> None:
         cells = [versus(own, work, gaps) for work in works]
         share = own["flops"] / own["seconds"] / rate
         print(
-            f"| {name} | {site}, {differ} | {own['seconds']:.2f} s | {' | '.join(cells)} | {max(gaps):.0e} | {share:.0%} |",
+            f"| {name} | {site}, {differ} | {own['seconds']:.2f} s | {' | '.join(cells)} | "
+            f"{max(gaps):.0e} | {share:.0%} |",
             flush=True,
         )
         # fp32 itself moves the logits of these models by up to 2e-3.
@@ -270,10 +271,12 @@ def main() -> None:
     square = torch.randn(2048, 2048, device=args.device)
     rate = 2 * 2048**3 / min(timed(lambda: square @ square)[0] for _ in range(5))
     print(
-        f"{args.device}, {args.threads} thread(s), {rate / 1e9:.0f} GFLOP/s in a large matrix product\n"
+        f"{args.device}, {args.threads} thread(s), {rate / 1e9:.0f} GFLOP/s in a large matrix "
+        "product\n"
     )
     print(
-        "| Model | Patching | Ours | TransformerLens | Careful loop | nnsight | Largest gap | Share of that rate |"
+        "| Model | Patching | Ours | TransformerLens | Careful loop | nnsight | Largest gap | "
+        "Share of that rate |"
     )
     print("|---" * 8 + "|")
     for name in (name for name in MODELS if name in args.only):
@@ -287,7 +290,8 @@ def main() -> None:
             for size in (48, 256)
         ]
         print(
-            f"\nThe pilot's heads on 1,000 examples: {own['seconds']:.1f} s; run_with_hooks in {'; '.join(loops)}; gap {max(gaps):.0e}"
+            f"\nThe pilot's heads on 1,000 examples: {own['seconds']:.1f} s; run_with_hooks in "
+            f"{'; '.join(loops)}; gap {max(gaps):.0e}"
         )
         if max(gaps) > 1e-4:
             raise SystemExit("The values disagree.")

@@ -40,7 +40,8 @@ def compare_time(name: str) -> None:
             )
     theirs = time.perf_counter() - began
     print(
-        f"The study: {ours:.0f} s. {2 * len(texts):,} forward passes: {theirs:.0f} s. {theirs / ours:.1f}x"
+        f"The study: {ours:.0f} s. {2 * len(texts):,} forward passes: {theirs:.0f} s. "
+        f"{theirs / ours:.1f}x"
     )
 
 
@@ -58,7 +59,8 @@ def compare_memory(name: str, threads: int) -> None:
             raise SystemExit("The study failed.")
         peaks.append(usage.ru_maxrss / 1024)
     print(
-        f"Peak memory: {peaks[0]:.0f} MB at 4,000, {peaks[1]:.0f} MB at 40,000. {peaks[1] / peaks[0]:.2f}x"
+        f"Peak memory: {peaks[0]:.0f} MB at 4,000, {peaks[1]:.0f} MB at 40,000. "
+        f"{peaks[1] / peaks[0]:.2f}x"
     )
 
 

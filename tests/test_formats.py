@@ -57,6 +57,12 @@ def test_version_1_activation_store(fixtures):
     assert read_chunk(fixtures / "activations-v1.safetensors", "last.0").shape == (10, 8)
 
 
+def test_version_1_embeddings(fixtures):
+    vectors = la.load_embeddings(fixtures / "embeddings-v1")
+    assert vectors[7].tolist() == pytest.approx([0.8769941, -0.2988452, -0.23917712, -0.2904602])
+    assert len(vectors) == 25 and vectors.complete([2, 5, 8])[0][0] == 11
+
+
 def test_a_newer_version_is_refused_by_name(fixtures, tmp_path):
     newer = json.loads((fixtures / "result-v1.json").read_text()) | {"version": 2}
     (tmp_path / "new.json").write_text(json.dumps(newer))

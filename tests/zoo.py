@@ -36,18 +36,28 @@ CONFIGS = {
     "gpt2": lambda: hf.GPT2Config(**_PLAIN, n_inner=10, scale_attn_by_inverse_layer_idx=True),
     "gptj": lambda: hf.GPTJConfig(**_PLAIN, n_inner=10, rotary_dim=4),
     "gpt_neox": lambda: hf.GPTNeoXConfig(**_WIDE, rotary_pct=0.7),
-    "gpt_neox-serial": lambda: hf.GPTNeoXConfig(**_WIDE, rotary_pct=0.7, use_parallel_residual=False),
+    "gpt_neox-serial": lambda: hf.GPTNeoXConfig(
+        **_WIDE, rotary_pct=0.7, use_parallel_residual=False
+    ),
     "llama": lambda: hf.LlamaConfig(**_GROUPED),
-    "qwen2": lambda: hf.Qwen2Config(**_WIDE, **_WINDOWED, num_key_value_heads=2, use_sliding_window=True),
+    "qwen2": lambda: hf.Qwen2Config(
+        **_WIDE, **_WINDOWED, num_key_value_heads=2, use_sliding_window=True
+    ),
     "qwen3": lambda: hf.Qwen3Config(**_GROUPED),
-    "gemma2": lambda: hf.Gemma2Config(**_GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+    "gemma2": lambda: hf.Gemma2Config(
+        **_GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0
+    ),
     "gemma3_text": lambda: hf.Gemma3TextConfig(**_GEMMA),
-    "gemma3": lambda: hf.Gemma3Config(text_config=_GEMMA, vision_config=_VISION, mm_tokens_per_image=1),
+    "gemma3": lambda: hf.Gemma3Config(
+        text_config=_GEMMA, vision_config=_VISION, mm_tokens_per_image=1
+    ),
     "bert": lambda: hf.BertConfig(**_WIDE | {"hidden_size": 20}),  # Heads of size 5.
     "mamba": lambda: hf.MambaConfig(**_SIZE, state_size=4),
-    "mamba2": lambda: hf.Mamba2Config(**_SIZE, state_size=4, num_heads=4, head_dim=12, n_groups=2, chunk_size=4),
+    "mamba2": lambda: hf.Mamba2Config(
+        **_SIZE, state_size=4, num_heads=4, head_dim=12, n_groups=2, chunk_size=4
+    ),
     "dream": lambda: hf.Qwen2Config(**_WIDE, num_key_value_heads=2),
-}  # fmt: skip
+}
 NATIVE = {
     "native": {},
     "native-gated": {"ffn_type": "swiglu", "use_rope": False, "tie_weights": False, "dropout": 0.3},
@@ -145,3 +155,21 @@ def planted():
     attn.W_O[2, :, 16:26] += torch.eye(10)
     model.W_U[16:26, :10] += 10 * torch.eye(10)
     return la.wrap(model, vocab=vocab)
+
+
+@torch.no_grad()
+def planted_pair():
+    """Answers `a+b=` with `a` in two hops: head 0.1 copies it to `+`, and head 1.2 from there."""
+    shape = {"n_layers": 2, "d_model": 40, "n_heads": 4, "d_head": 10, "n_ctx": 4, "d_vocab": 12}
+    model = stock(**shape, attn_only=True, normalization_type=None)
+    for weight in model.parameters():
+        weight.mul_(0.01)
+    model.W_E[:, :12] += torch.eye(12)
+    model.W_pos[:, 12:16] += torch.eye(4)
+    for layer, head, key, read, write in (0, 1, 12, 0, 16), (1, 2, 13, 16, 26):
+        attn = model.blocks[layer].attn
+        attn.W_Q[head, 12:16, 0] = attn.W_K[head, key, 0] = 8
+        attn.W_V[head, read : read + 10] += torch.eye(10)
+        attn.W_O[head, :, write : write + 10] += torch.eye(10)
+    model.W_U[26:36, :10] += 10 * torch.eye(10)
+    return la.wrap(model, vocab=[*"0123456789", "+", "="])

@@ -10,7 +10,7 @@ model:
 data:
   preset: pilot
 training:
-  steps: 15000
+  steps: 19000
   batch_size: 128
   eval_interval: 500
   save_interval: 250
@@ -20,4 +20,4 @@ training:
     weight_decay: 0.1
     betas: [0.9, 0.99]
     warmup_steps: 100
-    decay_share: 0.7
+    decay_through: {4500: 1.0, 11500: 0.3333333333333333}

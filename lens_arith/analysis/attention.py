@@ -1,14 +1,18 @@
 """Attention patterns for one prompt."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from lens_arith.analysis.selection import Indices, indices
-from lens_arith.engine.batches import encode
+from lens_arith.engine.activations import stream
+from lens_arith.engine.batches import Row, encode
 from lens_arith.errors import InputError
 from lens_arith.examples import Example, as_examples
 from lens_arith.models.loading import runner_for
+from lens_arith.models.runner import Runner
+from lens_arith.results import Result
 from lens_arith.views import AttentionView
 
 
@@ -18,10 +22,13 @@ def attention(
     *,
     layers: Indices = None,
     heads: int | list[int] | list[tuple[int, int]] | None = None,
+    colour: Result | Sequence[float] | None = None,
 ) -> AttentionView:
     """A circuitsvis view. `heads` holds head numbers, or (layer, head) pairs.
 
     For Mamba it shows the implicit attention: how much each output draws on each earlier token.
+    `colour` shades the tokens: by given values, by what a one-row `probe` reads at each, or by the
+    effects of a `patch` or `ablate` with `per_position`, summed over its components.
     """
     runner, (example, *others) = runner_for(model), as_examples(prompt)
     if others:
@@ -42,4 +49,39 @@ def attention(
             raise InputError(f"Head {head} is out of range: this model has heads 0 to {count - 1}.")
     shown = torch.stack([patterns[layer][0, head] for layer, head in pairs]).float().cpu().numpy()
     tokens = [runner.codec.decode([token]) for token in row.ids]
-    return AttentionView(example.prompt, tokens, pairs, shown, runner.causal)
+    return AttentionView(
+        example.prompt, tokens, pairs, shown, runner.causal, _colours(runner, row, colour)
+    )
+
+
+def _colours(
+    runner: Runner, row: Row, colour: Result | Sequence[float] | None
+) -> list[float] | None:
+    if colour is None:
+        return None
+    if not isinstance(colour, Result):
+        values = [float(value) for value in colour]
+    elif len(colour.probes) == 1:
+        place, (probe,) = colour.table.iloc[0], colour.probes.values()
+        kind, layer = colour.provenance["settings"]["site"], int(place["layer"])
+        ((_, seen),) = stream(runner, [row], [list(range(len(row.ids)))], kind, [layer])
+        unit = runner.layout(kind).unit
+        read = probe.predict(
+            (seen[:, 0, int(place[unit])] if unit else seen).reshape(len(seen), -1).numpy()
+        )
+        numeric = read.dtype.kind in "biuf"
+        values = (
+            (read if numeric else probe.classes_.searchsorted(read)).astype(float).ravel().tolist()
+        )
+    elif "position" in colour.keys and "effect" in colour.table:
+        values = [0.0] * len(row.ids)
+        for position, effect in zip(colour.table["position"], colour.table["effect"], strict=True):
+            for at in row.positions(position):
+                values[at] += effect
+    else:
+        raise InputError(
+            "colour needs a result with one probe, or with an effect for each position."
+        )
+    if len(values) != len(row.ids):
+        raise InputError(f"colour gives {len(values)} values for {len(row.ids)} tokens.")
+    return values

@@ -16,11 +16,13 @@ from lens_arith.results import Result
 Measure = str | Callable[..., Any]
 
 
-def prepared(runner: Runner, examples: Examples, by: str | None = None) -> list[Row]:
+def prepared(
+    runner: Runner, examples: Examples, by: str | None = None, *, scored: bool = True
+) -> list[Row]:
     """The examples as rows, after the checks that should come before any long work."""
     listed = as_examples(examples)
     group_labels(listed, by)
-    rows = encode(runner, listed)
+    rows = encode(runner, listed, scored=scored)
     runner.check_prompts([example.prompt for example in listed])
     return rows
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lens_arith.analysis.evaluation import Measure, prepared
 from lens_arith.analysis.selection import Indices, Selection
@@ -13,6 +15,7 @@ from lens_arith.engine.batches import Row, check_positions, encode
 from lens_arith.engine.cells import Cell
 from lens_arith.engine.edits import Donated
 from lens_arith.engine.metrics import NAMES, Metric
+from lens_arith.engine.paths import SENDERS, Paths, attribute
 from lens_arith.engine.sweep import sweep
 from lens_arith.errors import InputError, check_choice, quoted
 from lens_arith.examples import Example, Examples, as_examples, data_hash
@@ -21,6 +24,7 @@ from lens_arith.models.runner import Runner
 from lens_arith.results import Result
 from lens_arith.sites import Positions, Site, as_positions
 
+_CHECKED = 10
 Pair = tuple[Row, Row]
 """A corrupted prompt and its clean one, both followed by the same answer."""
 
@@ -41,6 +45,8 @@ def patch(
     metric: Measure = "logit_diff",
     target: Sequence[str] | None = None,
     normalize: bool = True,
+    receiver: Site | Sequence[Site] | str | None = None,
+    gradient_steps: int | None = None,
     by: str | None = None,
     batch_size: int | None = None,
 ) -> Result:
@@ -48,6 +54,10 @@ def patch(
 
     "logit_diff" is log p(clean answer) - log p(corrupted answer). Other metrics score the clean
     answer alone. `target` names other answers to stand in for the clean ones.
+
+    With `receiver` (sites, or "logits"), only the direct path from each component to it is patched.
+    `gradient_steps=1` estimates every row from one gradient, and more steps integrate it; the
+    largest estimates are then patched exactly too, in the column `exact`.
     """
     selection = Selection(site, layers, heads, neurons, components, keep, positions, per_position)
     if not callable(metric):
@@ -63,29 +73,70 @@ def patch(
         replace(r, labels={**s.labels, **r.labels}) for s, r in zip(sources, receivers, strict=True)
     ]
     prepared(runner, receivers, by)
-    wanted = _pairs(runner, sources, receivers, answers)
+    wanted = paired_rows(runner, sources, receivers, answers)
     rivals = (
-        _pairs(runner, sources, receivers, [r.answer for r in receivers])
+        paired_rows(runner, sources, receivers, [r.answer for r in receivers])
         if metric == "logit_diff"
         else []
     )
     rows, placeholder = [row for row, _ in wanted + rivals], Donated([])
     keys, cells = zip(*selection.cells(runner, rows, placeholder), strict=True)
-    _check_spans(wanted, cells)
+    _check_spans(wanted, rows, cells)
 
-    def run(pairs: Sequence[Pair], measure: Metric) -> np.ndarray:
-        return _sweep_pairs(runner, pairs, cells, measure, batch_size)
-
-    if metric == "logit_diff":
-        scores = _logit_difference(wanted, rivals, len(cells), run)
-    else:
-        scores = run(wanted, Metric(metric, by == ANSWER_TOKEN))
+    receiving = _receiving(runner, receiver)
+    if gradient_steps is not None and (gradient_steps < 1 or by is not None):
+        raise InputError("gradient_steps must be at least 1, and does not go with by=.")
     settings = selection.settings() | {"clean": data_hash(sources), "normalize": normalize}
     settings |= {"metric": metric, "by": by, "target": None if target is None else answers}
+    settings |= {
+        "receiver": receiving and [vars(s) for s in receiving],
+        "gradient_steps": gradient_steps,
+    }
     origin = provenance("patch", runner, receivers, None, **settings)
-    shared = {"baseline": scores[-2], "clean": scores[-1]}
-    summarise = recovered if normalize else plain_mean
-    return tabulate(runner, rows[: len(wanted)], keys, scores[:-2], shared, by, origin, summarise)
+
+    def measure(chosen: Sequence[int], steps: int | None) -> Result:
+        run = partial(
+            _sweep_pairs, runner, [cells[i] for i in chosen], receiving, steps, batch_size
+        )
+        if metric == "logit_diff":
+            scores = _logit_difference(wanted, rivals, len(chosen), run)
+        else:
+            scores = run(wanted, Metric(metric, by == ANSWER_TOKEN))
+        shared, own = {"baseline": scores[-2], "clean": scores[-1]}, [keys[i] for i in chosen]
+        summarise = recovered if normalize else plain_mean
+        return tabulate(
+            runner, rows[: len(wanted)], own, scores[:-2], shared, by, origin, summarise
+        )
+
+    result = measure(range(len(cells)), gradient_steps)
+    if gradient_steps:
+        top = list(result.table["effect"].abs().nlargest(_CHECKED).index)
+        _add_agreement(result, measure(top, None).table.set_axis(top))
+    return result
+
+
+def _receiving(runner: Runner, receiver: Any) -> list[Site] | None:
+    if receiver is None:
+        return None
+    if receiver == "logits":
+        return [Site("resid_post", runner.n_layers - 1)]
+    sites = list(receiver) if isinstance(receiver, list | tuple) else [receiver]
+    if not sites or not all(isinstance(site, Site) and site.kind not in SENDERS for site in sites):
+        raise InputError(
+            'receiver must be "logits", or sites that read the stream: la.Site("q", 2, head=1).'
+        )
+    return sites
+
+
+def _add_agreement(result: Result, exact: pd.DataFrame) -> None:
+    for own, name in ("value", "exact"), ("low", "exact_low"), ("high", "exact_high"):
+        result.table[name] = exact[own]
+    estimated = result.table.loc[exact.index, "effect"]
+    result.provenance["agreement"] = {
+        "rows": len(exact),
+        "same_sign": float((np.sign(estimated) == np.sign(exact["effect"])).mean()),
+        "largest_error": float((estimated - exact["effect"]).abs().max()),
+    }
 
 
 def _answers(
@@ -106,7 +157,7 @@ def _answers(
     return list(answers)
 
 
-def _pairs(
+def paired_rows(
     runner: Runner, clean: list[Example], corrupted: list[Example], answers: list[str | None]
 ) -> list[Pair]:
     receivers, donors = (
@@ -124,11 +175,10 @@ def _pairs(
     return list(zip(receivers, donors, strict=True))
 
 
-def _check_spans(pairs: Sequence[Pair], cells: Sequence[Cell]) -> None:
+def _check_spans(pairs: Sequence[Pair], rows: Sequence[Row], cells: Sequence[Cell]) -> None:
     named = {p for cell in cells for t in cell for p in as_positions(t.site.positions) or ()}
-    spans = sorted(p for p in named if isinstance(p, str))
-    check_positions([row for row, _ in pairs], spans)
-    for span in spans:
+    check_positions(rows, sorted(named, key=str))
+    for span in sorted(p for p in named if isinstance(p, str)):
         for row, donor in pairs:
             if span in donor.example.spans and row.positions(span) != donor.positions(span):
                 raise InputError(
@@ -139,10 +189,12 @@ def _check_spans(pairs: Sequence[Pair], cells: Sequence[Cell]) -> None:
 
 def _sweep_pairs(
     runner: Runner,
-    pairs: Sequence[Pair],
     cells: Sequence[Cell],
-    metric: Metric,
+    receivers: list[Site] | None,
+    steps: int | None,
     batch_size: int | None,
+    pairs: Sequence[Pair],
+    metric: Metric,
 ) -> np.ndarray:
     """Each cell's scores, then the corrupted run's, then the clean run's."""
     edit = Donated([donor.ids for _, donor in pairs])
@@ -153,6 +205,11 @@ def _sweep_pairs(
 
     own = [[target._replace(edit=edit) for target in cell] for cell in cells]
     rows = [row for row, _ in pairs]
+    if steps:
+        return attribute(
+            runner, rows, own, edit, metric, steps=steps, receivers=receivers, batch_size=batch_size
+        )
+    own = Paths(runner, edit, own, receivers).cells if receivers else own
     scores = sweep(runner, rows, own, metric, batch_size=batch_size, order=first_difference)
     return np.concatenate([scores.edited, scores.baseline[None], scores.source[None]])
 
@@ -165,7 +222,7 @@ def _logit_difference(
 ) -> np.ndarray:
     if bare := next((row for row, _ in wanted + rivals if not row.targets), None):
         raise InputError(
-            f'"logit_diff" needs both answers, and the pair with {quoted(bare.example.prompt)} lacks one.'
+            f'"logit_diff" needs both answers, and {quoted(bare.example.prompt)} lacks one.'
         )
     # Answers that feed the model the same tokens, as one-token answers do, share a run.
     alike = np.array(

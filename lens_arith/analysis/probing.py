@@ -54,12 +54,15 @@ def probe(
         raise InputError('by="answer_token" has no meaning for a probe.')
     runner, named = runner_for(model), as_positions(positions)
     sites = components_of(runner, site, layers, heads, neurons)
-    fitting, testing = prepared(runner, train), prepared(runner, test, by)
-    _check_disjoint(fitting, testing)
+    fitting, testing = (
+        prepared(runner, train, scored=False),
+        prepared(runner, test, by, scored=False),
+    )
+    check_disjoint(fitting, testing)
     # A canonical order, so that not even the shuffled control depends on the caller's.
     fitting.sort(key=lambda row: (row.example.prompt, str(row.example.labels.get(label))))
     rows, examples = fitting + testing, [row.example for row in testing]
-    per_char = _is_per_character([row.example for row in rows], label)
+    per_char = is_per_character([row.example for row in rows], label)
     runners = {"value": runner} | ({"untrained": runner.untrained(seed)} if untrained else {})
     places = list(each_position(rows, named)) if per_position else [None]
     if per_position and named is None:
@@ -67,8 +70,8 @@ def probe(
     groups = group_labels(examples, by)
     keys, summaries, details, probes = [], [], [], {}
     for place in places:
-        samples = _Samples.of(rows, label, named if place is None else place, per_char)
-        classify = _classifies(samples.labels, label, kind)
+        samples = Samples.of(rows, label, named if place is None else place, per_char)
+        classify = classifies(samples.labels, label, kind)
         held = samples.owners >= len(fitting)
         labels = samples.labels if classify else samples.labels.astype(float)
         problem = Problem(
@@ -106,7 +109,7 @@ def probe(
     return result
 
 
-def _check_disjoint(train: Sequence[Row], test: Sequence[Row]) -> None:
+def check_disjoint(train: Sequence[Row], test: Sequence[Row]) -> None:
     shared = {row.example.prompt for row in train} & {row.example.prompt for row in test}
     if shared:
         raise InputError(
@@ -121,7 +124,7 @@ def _common_places(rows: Sequence[Row], per_char: bool) -> list[Any]:
     return list(range(min(len(row.ids) for row in rows)))
 
 
-def _is_per_character(examples: Sequence[Example], label: str) -> bool:
+def is_per_character(examples: Sequence[Example], label: str) -> bool:
     values = [example.label(label) for example in examples]
     lengths = [len(v) if isinstance(v, list | tuple | np.ndarray) else None for v in values]
     if lengths == [len(example.prompt) for example in examples]:
@@ -135,7 +138,7 @@ def _is_per_character(examples: Sequence[Example], label: str) -> bool:
     return False
 
 
-def _classifies(labels: np.ndarray, label: str, kind: str | None) -> bool:
+def classifies(labels: np.ndarray, label: str, kind: str | None) -> bool:
     numeric = labels.dtype.kind in "biuf"
     if labels.dtype.kind == "O" or (labels.dtype.kind == "f" and not np.isfinite(labels).all()):
         raise InputError(f"The label {label!r} has missing or oversized values.")
@@ -152,7 +155,7 @@ def _classifies(labels: np.ndarray, label: str, kind: str | None) -> bool:
 
 
 @dataclass(frozen=True)
-class _Samples:
+class Samples:
     """One sample for each row, or with a label per character, for each of its tokens."""
 
     rows: Sequence[Row]
@@ -162,9 +165,7 @@ class _Samples:
     per_char: bool
 
     @classmethod
-    def of(
-        cls, rows: Sequence[Row], label: str, positions: Positions, per_char: bool
-    ) -> "_Samples":
+    def of(cls, rows: Sequence[Row], label: str, positions: Positions, per_char: bool) -> "Samples":
         picks, labels, owners = [], [], []
         for index, row in enumerate(rows):
             own, values = locate(row, positions), [row.example.label(label)]

@@ -33,7 +33,7 @@ def activations(
     sites = components_of(runner, site, layers, heads, neurons)
     chosen = list(dict.fromkeys(s.layer for s in sites))
     units = [s.unit for s in sites if s.layer == chosen[0] and s.unit is not None]
-    rows = prepared(runner, examples)
+    rows = prepared(runner, examples, scored=False)
     picks = [locate(row, named) for row in rows]
     if pool is None and len({len(own) for own in picks}) > 1:
         raise InputError("pool=None needs the same number of positions in every example.")

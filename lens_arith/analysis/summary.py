@@ -98,7 +98,8 @@ def recovered(scores: Mapping[str, Sample]) -> tuple[dict[str, float], Mapping[s
     spread = intervals.paired(scores["clean"], baseline)
     if spread.low < 0 < spread.high:
         warn(
-            "The clean and corrupted runs differ by less than chance, so normalised values are unstable."
+            "The clean and corrupted runs differ by less than chance, so normalised values are "
+            "unstable."
         )
     share = intervals.ratio(scores["value"] - baseline, gap)
     row = share.columns() | {"n": len(gap)} | Estimate(0.0, 0.0, 0.0).columns("baseline")

@@ -16,10 +16,10 @@ from lens_arith.errors import InputError, quoted, warn
 from lens_arith.examples import Example, data_hash
 from lens_arith.results import Result
 from lens_arith.storage import digest
-from lens_arith.studies.report import OWNS, Report
+from lens_arith.studies.report import OWNS, Report, listed, quote
 from lens_arith.tasks.expressions import parse, to_example
 from lens_arith.tasks.pairs import variants, with_changed_span
-from lens_arith.viz.figures import describe
+from lens_arith.viz.figures import circuit_graph, describe
 from lens_arith.viz.page import Section, Table, about
 
 _COMMON = ("by", "batch_size")
@@ -43,7 +43,7 @@ def _run(
     args: Namespace, analysis: Callable[..., Result], model: Any, *data: Any, **settings: Any
 ) -> Outcome:
     if args.out is None:
-        return Outcome.of(analysis(model, *data, **settings).table)
+        return _outcome(analysis(model, *data, **settings))
     plain = {
         k: data_hash(v) if k == "reference" else v for k, v in settings.items() if k != "batch_size"
     }
@@ -54,11 +54,31 @@ def _run(
     result = analysis(model, *data, **settings)
     title, _ = describe(result.provenance["analysis"], result.provenance["settings"])
     blocks = [result.plot(), Table("The figures, with 95% intervals", result.table, open=True)]
+    blocks[1:1] = [circuit_graph(result)] if result.components else []
     report = Report(
-        title, about(result.provenance), [], [Section("", blocks)], {args.command: result}
+        title,
+        about(result.provenance),
+        _circuit(result),
+        [Section("", blocks)],
+        {args.command: result},
     )
     report.tables["per_example"] = result.per_example
-    return output.replace(report.write, Outcome.of(result.table))
+    return output.replace(report.write, _outcome(result))
+
+
+def _circuit(result: Result) -> list[str]:
+    if "circuit" not in result.provenance:
+        return []
+    rows = result.table[result.table["size"] == len(result.components)].set_index("set")
+    return [
+        f"{len(result.components)} of {result.table['size'].max()} components keep "
+        f"{quote(rows.loc['found'])} of the held-out performance, and random sets of that size "
+        f"{quote(rows.loc['random'])}: {listed([str(site) for site in result.components])}."
+    ]
+
+
+def _outcome(result: Result) -> Outcome:
+    return Outcome.of(result.table, _circuit(result))
 
 
 def evaluate(args: Namespace) -> Outcome:
@@ -118,23 +138,33 @@ def _corrupted(
             pairs.append(with_changed_span(example, to_example(parse(other))))
     if len(pairs) < len(examples):
         warn(
-            f"{len(examples) - len(pairs)} of {len(examples)} examples are left out: no change of {change} alters their value."
+            f"{len(examples) - len(pairs)} of {len(examples)} examples are left out: no change "
+            f"of {change} alters their value."
         )
     return [clean for clean, _ in pairs], [corrupted for _, corrupted in pairs]
 
 
-def probe(args: Namespace) -> Outcome:
+def _fitted(args: Namespace) -> tuple[Any, list[Example], list[Example]]:
+    """The model, examples to fit on, and others to test on."""
     train, (model, test) = options.examples(args.train), _examples(args)
     if train is None and args.data is None:
-        train = la.tasks.arithmetic(args.n, split="train", seed=args.seed, **_task(args, model))
+        train = la.tasks.arithmetic(args.n, split="val", seed=args.seed, **_task(args, model))
     elif train is None:
-        halves = [
-            [e for e in test if int(digest([args.seed, e.prompt]), 16) % 2 == side]
-            for side in (0, 1)
-        ]
-        train, test = halves
+        sides = [int(digest([args.seed, e.prompt]), 16) % 2 for e in test]
+        train, test = (
+            [e for e, own in zip(test, sides, strict=True) if own == side] for side in (0, 1)
+        )
+    return model, train, test
+
+
+def probe(args: Namespace) -> Outcome:
     settings = options.given(args, "label", "pool", "kind", "untrained", "seed", *_SITES, *_COMMON)
-    return _run(args, la.probe, model, train, test, **settings)
+    return _run(args, la.probe, *_fitted(args), **settings)
+
+
+def circuit(args: Namespace) -> Outcome:
+    settings = options.given(args, "site", "share", "method", "metric", "seed", "batch_size")
+    return _run(args, la.find_circuit, *_fitted(args), **settings)
 
 
 def attention(args: Namespace) -> Outcome:

@@ -43,7 +43,10 @@ def sweep(args: Namespace) -> Outcome:
         table, failures = run_jobs(spec, jobs, Path(args.out), client, device, args.csv, args.force)
     for failure in failures:
         print(f"lens-arith: failed: {failure}", file=sys.stderr)
-    summary = f"{len(table):,} rows in {Path(args.out, 'results.parquet')}, drawn in report.html; {len(failures)} jobs failed."
+    summary = (
+        f"{len(table):,} rows in {Path(args.out, 'results.parquet')}, drawn in report.html; "
+        f"{len(failures)} jobs failed."
+    )
     return Outcome.of(table, [summary], status=1 if failures else 0)
 
 

@@ -1,4 +1,4 @@
-"""A corpus in memory: each distinct integer once, and the sequences as numbers that point to them."""
+"""A corpus in memory: each distinct integer once, and sequences that point to them."""
 
 import gzip
 import json

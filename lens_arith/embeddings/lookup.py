@@ -17,7 +17,7 @@ _BEFORE_START = -1
 
 
 def _keys(last: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """Sorted by these, places that share their last term stand together, and within them the last two."""
+    """Keys that sort places by their last term, and then by the one before."""
     high, low = ((part.astype(np.uint64) * _MIX) >> np.uint64(32) for part in (last, before))
     return high << np.uint64(32) | low
 
@@ -37,7 +37,7 @@ class SuffixIndex:
             )
         self.symbols = remainders
         if order is None:
-            # A place is the last term of a context: one that has a next term, in a training sequence.
+            # A place is a term of a training sequence that has a next term.
             (order,) = np.nonzero(~self.firsts[1:] & ~corpus.held_out[corpus.owners])
             order = order[np.argsort(_keys(remainders[order], remainders[order - 1]))].astype(
                 np.int32

@@ -39,7 +39,7 @@ class Method(Settings):
     top_k: PositiveInt | None = None
     unknown: Literal["unk", "digits"] = "unk"
     epochs: PositiveInt = 3
-    steps: PositiveInt = 1500
+    steps: PositiveInt = 600
     model: str | None = None
     layer: NonNegativeInt = 0
     pool: Literal["last", "mean"] = "last"
@@ -89,14 +89,15 @@ def lsa(method: Method, corpus: Corpus) -> Table:
     counts = counts if vocabulary.digits else counts[:, :-1]
     if method.dim >= min(counts.shape):
         raise InputError(
-            f"--dim {method.dim} needs more than {counts.shape[0]} sequences of {counts.shape[1]} integers allow."
+            f"--dim {method.dim} needs more than {counts.shape[0]} sequences of "
+            f"{counts.shape[1]} integers allow."
         )
     reduced = TruncatedSVD(method.dim, random_state=method.seed).fit_transform(counts.T.tocsr())
     return Table(vocabulary, normalize(reduced))
 
 
 def word2vec(method: Method, corpus: Corpus) -> Table:
-    """Skip-gram, with FastText's digit n-grams or without. One thread, so that it can be repeated."""
+    """Skip-gram, with FastText's digit n-grams or without. One thread makes it repeatable."""
     from gensim.models import FastText, Word2Vec
 
     vocabulary = method.vocabulary(corpus)

@@ -15,7 +15,10 @@ from tqdm.auto import tqdm
 from lens_arith.errors import InputError
 from lens_arith.storage import atomic
 
-CREDIT = "Sequence data: The On-Line Encyclopedia of Integer Sequences, © The OEIS Foundation Inc., CC BY-SA 4.0."
+CREDIT = (
+    "Sequence data: The On-Line Encyclopedia of Integer Sequences, © The OEIS Foundation Inc., "
+    "CC BY-SA 4.0."
+)
 
 
 def download() -> Path:
@@ -36,9 +39,12 @@ def _fetch(url: str, path: Path) -> None:
     request = urllib.request.Request(url, headers={"User-Agent": "lens-arith"})
     try:
         with atomic(path) as scratch:
-            with urllib.request.urlopen(request, timeout=60) as reply, scratch.open("wb") as file:
-                with tqdm.wrapattr(reply, "read", reply.length, desc=path.name) as counted:
-                    shutil.copyfileobj(counted, file)
+            with (
+                urllib.request.urlopen(request, timeout=60) as reply,
+                tqdm.wrapattr(reply, "read", reply.length, desc=path.name) as counted,
+                scratch.open("wb") as file,
+            ):
+                shutil.copyfileobj(counted, file)
             with gzip.open(scratch) as check:  # A cut or replaced download must not be cached.
                 while check.read(2**20):
                     pass

@@ -27,10 +27,25 @@ class Shape(NamedTuple):
 
 _SHAPES = [
     *(Shape(0, 0, free) for free in (3, 5, 8)),
-    Shape(0, 0, 3, 2), Shape(0, 0, 4, 4), Shape(1, 0, 3), Shape(1, 0, 6), Shape(1, 0, 2, 2),
-    Shape(2, 0, 1), Shape(2, 0, 4), Shape(2, 0, 1, 1), Shape(3, 0, 1), Shape(3, 0, 3), Shape(4, 0, 0), Shape(4, 0, 1),
-    Shape(1, 1, 2), Shape(1, 2, 0), Shape(1, 2, 2), Shape(1, 3, 0), Shape(2, 1, 0), Shape(2, 1, 1),
-]  # fmt: skip
+    Shape(0, 0, 3, 2),
+    Shape(0, 0, 4, 4),
+    Shape(1, 0, 3),
+    Shape(1, 0, 6),
+    Shape(1, 0, 2, 2),
+    Shape(2, 0, 1),
+    Shape(2, 0, 4),
+    Shape(2, 0, 1, 1),
+    Shape(3, 0, 1),
+    Shape(3, 0, 3),
+    Shape(4, 0, 0),
+    Shape(4, 0, 1),
+    Shape(1, 1, 2),
+    Shape(1, 2, 0),
+    Shape(1, 2, 2),
+    Shape(1, 3, 0),
+    Shape(2, 1, 0),
+    Shape(2, 1, 1),
+]
 _RECENT = 24
 
 

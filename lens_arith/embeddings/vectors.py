@@ -119,7 +119,8 @@ class Embeddings:
         given = _integers(terms, k)
         if self._completer.model and (rare := [term for term in given if term not in self]):
             warn(
-                f"{rare[0]} has no vector, so the model reads it as UNK. The other evidence is exact."
+                f"{rare[0]} has no vector, so the model reads it as UNK. The other evidence is "
+                "exact."
             )
         return combine(self._completer.evidence(given), k)
 

@@ -47,7 +47,8 @@ class Row:
             return [index] if 0 <= index < len(self.ids) else []
         prompt = quoted(self.example.prompt)
         if position == "answer":
-            return list(range(self.first_scored, self.first_scored + max(len(self.targets), 1)))
+            end = min(len(self.ids), self.first_scored + max(len(self.targets), 1))
+            return list(range(self.first_scored, end))
         if position not in self.example.spans:
             raise InputError(
                 f"{prompt}: {unknown('span', position, [*self.example.spans, 'answer'])}"
@@ -70,8 +71,13 @@ class Row:
         return ranges
 
 
-def encode(runner: Runner, examples: Sequence[Example], *, answers: bool = True) -> list[Row]:
-    """With `answers=False`, the prompts alone."""
+def encode(
+    runner: Runner, examples: Sequence[Example], *, answers: bool = True, scored: bool = True
+) -> list[Row]:
+    """With `answers=False`, the prompts alone.
+
+    If rows are to be `scored`, a bidirectional model gets a mask even where there is no answer.
+    """
     codec = runner.codec
     texts = [codec.text(example.prompt) for example in examples]
     prompts = codec.split([text for text, _ in texts])
@@ -94,7 +100,7 @@ def encode(runner: Runner, examples: Sequence[Example], *, answers: bool = True)
         if runner.causal:
             fed = prompt + targets[:-1]
         else:
-            fed = prompt + masks(runner, max(len(targets), 1) if answers else 0) + codec.closing
+            fed = prompt + masks(runner, max(len(targets), answers and scored)) + codec.closing
         if len(fed) > runner.n_ctx:
             raise too_long(example.prompt, len(fed), runner.n_ctx)
         offsets = [(0, 0)] * len(opening) + offsets
@@ -137,7 +143,7 @@ def _answer_tokens(codec: Codec, items: list[tuple[str, list[int], str]]) -> lis
     return answers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     rows: list[Row]
     indices: list[int]

@@ -63,7 +63,7 @@ class Editor:
             edited = mask(positions, spared).any(0)[earliest:].nonzero()
             return earliest + int(edited[0]) if len(edited) else batch.length
 
-        self._mask, self._first = mask, first
+        self.mask, self._first = mask, first
 
     def first_change(self, writes: Sequence[Write]) -> int:
         """In a causal model, the first position that differs from the unedited run."""
@@ -95,7 +95,7 @@ class Editor:
             # Positions to axis 1, which leaves heads or neurons on axis 2.
             source = source.expand(shape).movedim(axis, 1)[:, -present:, write.units]
             view = edited[rows].movedim(axis, 1)
-            mask = self._mask(site.positions, spared)[:, -present:]
+            mask = self.mask(site.positions, spared)[:, -present:]
             mask = mask.view(*mask.shape, *[1] * (view.ndim - 2))
             view[:, :, write.units] = torch.where(mask, source.to(view), view[:, :, write.units])
         return edited

@@ -1,6 +1,6 @@
 """From a run's output to one number for each example, or for each token of its answer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_arith.engine.batches import Batch
-from lens_arith.errors import InputError, check_choice
+from lens_arith.engine.batches import Batch, Row
+from lens_arith.errors import InputError, check_choice, quoted
 from lens_arith.models.runner import Runner, repeat_rows
 
 NAMES = ("accuracy", "log_prob", "kl")
@@ -35,6 +35,13 @@ class Metric:
     @property
     def needs_answer(self) -> bool:
         return self.measure in ("accuracy", "log_prob")
+
+    def check(self, rows: Sequence[Row]) -> None:
+        if self.needs_answer and (bare := next((row for row in rows if not row.targets), None)):
+            raise InputError(f"{quoted(bare.example.prompt)} has no answer to score.")
+
+    def columns(self, rows: Sequence[Row]) -> int:
+        return max(1, *(len(row.targets) for row in rows)) if self.per_token else 1
 
     def scorer(self, runner: Runner, batch: Batch, baseline: Hidden) -> Scorer:
         """Scores one or several stacked runs of `batch`, given its unedited run."""

@@ -43,16 +43,14 @@ def sweep(
     naive: bool = False,
 ) -> Scores:
     """`naive` runs one whole pass for each cell, as any model with a user's code in it gets."""
-    if metric.needs_answer and (bare := next((row for row in rows if not row.targets), None)):
-        raise InputError(f"{quoted(bare.example.prompt)} has no answer to score.")
+    metric.check(rows)
     writes = [writes_of(runner, cell) for cell in cells]
     targets = {write.target for cell in writes for write in cell}
     named = (as_positions(where) or () for t in targets for where in (t.site.positions, t.spared))
     check_positions(rows, sorted({p for positions in named for p in positions}, key=str))
     kinds = [target.site.kind for target in targets]
     budget = Budget(runner, rows, [*kinds, "past"] if cells else [], batch_size)
-    columns = max(1, *(len(row.targets) for row in rows)) if metric.per_token else 1
-    values = np.full((len(cells) + 2, len(rows), columns), np.nan)
+    values = np.full((len(cells) + 2, len(rows), metric.columns(rows)), np.nan)
 
     def work(batch: Batch) -> np.ndarray:
         return _BatchSweep(runner, batch, writes, metric, naive or not runner.plain).run(budget)

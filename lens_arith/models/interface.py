@@ -90,7 +90,3 @@ def too_long(prompt: str, length: int, context: int) -> InputError:
         f"{quoted(prompt)} needs {length} tokens, which is longer than the model's context "
         f"of {context}."
     )
-
-
-def is_hooked(point: torch.nn.Module) -> bool:
-    return bool(point._forward_hooks or point._backward_hooks or point._forward_pre_hooks)

@@ -211,5 +211,6 @@ def runner_for(model: Any) -> Runner:
     if isinstance(model, HookedTransformer):
         return NativeRunner(model)
     raise InputError(
-        f"Expected a model from la.load or la.wrap, or a HookedTransformer, got a {type(model).__name__}."
+        "Expected a model from la.load or la.wrap, or a HookedTransformer, got a "
+        f"{type(model).__name__}."
     )

@@ -37,9 +37,14 @@ class Lstm(Trained, Strict, HookedRootModule):
         self.spec, self.tokenizer = spec, list_tokenizer(spec.vocab, spec.text)
         self.codec = Codec(self.tokenizer, spec.text, own_specials=False)
         self.cfg = SimpleNamespace(
-            model_name=shape.name, n_layers=shape.num_layers, n_ctx=shape.max_seq_len, d_model=shape.d_model,
-            d_vocab=size, d_vocab_out=size, attention_dir="causal",
-        )  # fmt: skip
+            model_name=shape.name,
+            n_layers=shape.num_layers,
+            n_ctx=shape.max_seq_len,
+            d_model=shape.d_model,
+            d_vocab=size,
+            d_vocab_out=size,
+            attention_dir="causal",
+        )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.embedding = nn.Parameter(0.1 * torch.randn(size, shape.d_model))
@@ -85,15 +90,10 @@ class LstmRunner(Runner):
             resid = block(resid)
         return resid
 
-    def unembed(
-        self, hidden: Float[Tensor, "batch pos d"], token_ids: Int[Tensor, " token"] | None = None
+    def project(
+        self, resid: Float[Tensor, "batch pos d"], rows: slice | Int[Tensor, " token"]
     ) -> Float[Tensor, "batch pos token"]:
-        rows = slice(None) if token_ids is None else token_ids
-        return (
-            self.model.final_norm(hidden) @ self.model.unembedding[rows].T
-            if self.plain
-            else hidden[..., rows]
-        )
+        return self.model.final_norm(resid) @ self.model.unembedding[rows].T
 
     def untrained(self, seed: int) -> Runner:
         return LstmRunner(Lstm(self.model.spec.but(task=None), seed).to(self.device))

@@ -10,7 +10,7 @@ from transformer_lens.components import Attention, Embed, LayerNorm, Unembed
 from transformer_lens.components.mlps.gated_mlp import GatedMLP
 from transformer_lens.hook_points import HookPoint
 
-from lens_arith.models.interface import is_hooked
+from lens_arith.models.modules import is_hooked
 
 
 class DropoutPoint(HookPoint):

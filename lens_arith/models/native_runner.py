@@ -13,8 +13,9 @@ from transformer_lens import HookedTransformer
 from transformer_lens.utilities.attention import simple_attn_linear
 
 from lens_arith.errors import InputError
+from lens_arith.models.modules import replaced
 from lens_arith.models.native import NativeTransformer
-from lens_arith.models.runner import Pass, Runner, repeat_rows, replaced
+from lens_arith.models.runner import Pass, Runner, repeat_rows
 from lens_arith.models.text import Codec, TextFormat
 from lens_arith.sites import ATTENTION_SITES
 
@@ -58,6 +59,9 @@ class NativeRunner(Runner):
         self.units = dict.fromkeys(["q", "pattern", "head"], cfg.n_heads)
         self.units |= dict.fromkeys(["k", "v"], shared or cfg.n_heads) | {"neuron": cfg.d_mlp or 0}
         self.plain &= cfg.n_devices == 1 and cfg.positional_embedding_type != "shortformer"
+        self.additive = (
+            cfg.output_logits_soft_cap <= 0 and not cfg.use_normalization_before_and_after
+        )
         self._usual = not any(getattr(cfg, key, None) for key in _UNUSUAL) and not str(
             cfg.original_architecture
         ).startswith("Olmo")
@@ -119,17 +123,20 @@ class NativeRunner(Runner):
             part.record[layer] = entry.all
         return resid
 
-    def unembed(
-        self, hidden: Float[Tensor, "batch pos d"], token_ids: Int[Tensor, " token"] | None = None
+    def project(
+        self, resid: Float[Tensor, "batch pos d"], rows: slice | Int[Tensor, " token"]
     ) -> Float[Tensor, "batch pos token"]:
-        model, rows = self.model, slice(None) if token_ids is None else token_ids
-        if not self.plain:
-            return hidden[..., rows]
-        if model.cfg.normalization_type is not None:
-            hidden = model.ln_final(hidden)
+        model = self.model
+        hidden = resid if model.cfg.normalization_type is None else model.ln_final(resid)
         logits = hidden @ model.unembed.W_U[:, rows] + model.unembed.b_U[rows]
         cap = model.cfg.output_logits_soft_cap
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+    def head_outputs(
+        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
+    ) -> Float[Tensor, "batch pos head d"]:
+        weights = self.model.blocks[layer].attn.W_O
+        return einops.einsum(z, weights, "batch pos head k, head k d -> batch pos head d")
 
     def untrained(self, seed: int) -> Runner:
         if isinstance(self.model, NativeTransformer):

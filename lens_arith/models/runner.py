@@ -4,21 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from inspect import isfunction
 from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformer_lens.hook_points import HookPoint
 
 from lens_arith.errors import InputError, unknown
+from lens_arith.models.modules import evaluating, runs_user_code
 from lens_arith.models.text import Codec, TextFormat
 from lens_arith.sites import Layout, Site, layout_in
 from lens_arith.storage import digest
 
-_KNOWN_CODE = ("torch.", "transformer_lens.", "transformers.", "huggingface_hub.", "lens_arith.")
 Hook = Callable[[Tensor], Tensor | None]
 Hooks = Mapping[str, Hook]
 Record = dict[int, tuple[Tensor, ...]]
@@ -69,6 +67,8 @@ class Runner(ABC):
     causal: bool
     plain: bool
     """No code of the user's runs in the model, so a part of a pass stands for the whole."""
+    additive: bool = True
+    """The logits are a linear map of the normed sum of the components' outputs."""
     logit_shift: int = 1
     """How many positions before a token its logits stand."""
 
@@ -93,10 +93,24 @@ class Runner(ABC):
     def _forward(self, tokens: Int[Tensor, "batch pos"], part: Pass) -> Tensor: ...
 
     @abstractmethod
+    def project(
+        self, resid: Float[Tensor, "batch pos d"], rows: slice | Int[Tensor, " token"]
+    ) -> Float[Tensor, "batch pos token"]:
+        """The final norm and these rows of the unembedding, applied to a residual stream."""
+
     def unembed(
         self, hidden: Float[Tensor, "batch pos d"], token_ids: Int[Tensor, " token"] | None = None
     ) -> Float[Tensor, "batch pos token"]:
         """Logits for what `run` returned, for all tokens or only `token_ids`."""
+        rows = slice(None) if token_ids is None else token_ids
+        # A model with a user's code in it was run whole, up to its logits.
+        return self.project(hidden, rows) if self.plain else hidden[..., rows]
+
+    def head_outputs(
+        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
+    ) -> Float[Tensor, "batch pos head d"]:
+        """What each head adds to the stream, without the layer's bias."""
+        raise NotImplementedError
 
     @abstractmethod
     def untrained(self, seed: int) -> "Runner":
@@ -192,15 +206,24 @@ class Runner(ABC):
         return list(self.read(tokens, names, stop=max(layers) + 1)[0].values())
 
     def read(
-        self, tokens: Int[Tensor, "batch pos"], names: Iterable[str], **part: Any
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        names: Iterable[str],
+        hooks: Hooks | None = None,
+        **part: Any,
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """The activations at these hooks, and what `run` returned."""
+        """The activations at `names`, before any of `hooks` there, and what `run` returned."""
         seen: dict[str, Any] = dict.fromkeys(names)
+        edits = dict(hooks or {})
 
         def reader(name: str) -> Hook:
-            return lambda activation: seen.__setitem__(name, activation.clone())
+            def read(activation: Tensor) -> Tensor | None:
+                seen[name] = activation.clone()
+                return edits[name](activation) if name in edits else None
 
-        return seen, self.run(tokens, {name: reader(name) for name in seen}, **part)
+            return read
+
+        return seen, self.run(tokens, edits | {name: reader(name) for name in seen}, **part)
 
     def check_prompts(self, prompts: Sequence[str]) -> None:
         if hasattr(self.model, "check_prompts"):
@@ -222,51 +245,7 @@ class Runner(ABC):
         }
 
 
-def repeat_rows(tensor: Float[Tensor, "batch *rest"], rows: int) -> Float[Tensor, "rows *rest"]:
+def repeat_rows(tensor: Float[Tensor, "batch ..."], rows: int) -> Float[Tensor, "rows ..."]:
     """Stack copies of a recorded batch until it has `rows`."""
     copies = rows // len(tensor)
     return tensor if copies == 1 else tensor.repeat(copies, *[1] * (tensor.ndim - 1))
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow one of an object's methods for the length of the block."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Dropout off; each module's mode is put back afterwards."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-def runs_user_code(model: torch.nn.Module) -> bool:
-    """Whether any part is hooked, patched, or of a class with methods that we do not know."""
-
-    def foreign(thing: Any) -> bool:
-        return not str(getattr(thing, "__module__", "")).startswith(_KNOWN_CODE)
-
-    classes = {cls for module in model.modules() for cls in type(module).__mro__}
-    if any(foreign(cls) and any(map(isfunction, vars(cls).values())) for cls in classes):
-        return True
-    return any(
-        (isinstance(module, HookPoint) and module._forward_hooks)
-        or any(map(foreign, [module.forward, *module._forward_hooks.values()]))
-        or module._forward_pre_hooks
-        or any(callable(v) and hasattr(type(module), k) for k, v in vars(module).items())
-        for module in model.modules()
-    )

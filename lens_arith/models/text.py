@@ -24,14 +24,14 @@ class TextFormat(Settings):
     spacing: str = ""
     """Operators that get one space on each side."""
     separator: str = "="
-    """What a prompt's closing `=` is written as."""
+    """What `=` is written as."""
     chat: bool = False
     thinking: bool | None = None
 
     def render(self, prompt: str) -> tuple[str, list[int]]:
         """The model's spelling of `prompt`, and each character's index in it (-1 if added)."""
         rules = [rf"(?<=[\w)]) *([{re.escape(self.spacing)}]) *"] if self.spacing else []
-        rules += [r" *(=) *\Z"] if self.separator != "=" else []
+        rules += [" *(=) *"] if self.separator != "=" else []
         text, source, done = "", [], 0
         for match in re.finditer("|".join(rules), prompt) if rules else ():
             at = match.start(match.lastindex or 0)

@@ -66,7 +66,7 @@ def read_examples(source: Any) -> list[Example]:
 
 
 def _bare(lines: list[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """With no header, a line is `expression = answer`, an expression and its answer, or a prompt."""
+    """With no header, a line is an expression, with or without its answer, or a prompt."""
     table = name.lower().endswith((".csv", ".tsv", ".xlsx"))
     for number, line in enumerate(lines, 1):
         if not line.strip("\t;,| \u00a0") or line.lstrip().startswith("# "):

@@ -60,7 +60,7 @@ def read_table(path: Path, headers: Collection[str], bare: Bare) -> list[Record]
     if not found:
         return [Record(f"{path}, line {n}", cells, False) for n, cells in bare(lines)]
     # The widest header wins. A tie means one column, whose cells may hold commas or semicolons.
-    width, line, separator = max(found, key=lambda f: (f[0], f[2] == "," and suffix == ".csv"))
+    _, line, separator = max(found, key=lambda f: (f[0], f[2] == "," and suffix == ".csv"))
     rows = split_lines([""] * (line - 1) + lines[line - 1 :], separator, path)
     return list(_under_header(rows, f"{path}, line", typed=False))
 

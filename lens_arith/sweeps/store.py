@@ -19,7 +19,7 @@ INDEX = "sweep.json"
 
 
 class Store:
-    """`jobs/KEY.json` is a finished job's result, and `pieces/KEY/` what an unfinished one has done."""
+    """`jobs/KEY.json` is a finished job's result, and `pieces/KEY/` an unfinished one's work."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -102,4 +102,6 @@ class Store:
 def _one_type(column: pd.Series) -> pd.Series:
     """Integers stay integers where some rows lack them. Indices mixed with names become text."""
     typed = column.convert_dtypes()
-    return typed.map(str, na_action="ignore").astype("string") if typed.dtype == object else typed
+    if typed.dtype in (object, "string"):
+        return column.map(str, na_action="ignore").infer_objects()
+    return typed if typed.hasnans else typed.astype(typed.dtype.numpy_dtype)

@@ -78,7 +78,7 @@ def execute(
     keep: Callable[[bytes], None],
     files: Files = lambda: None,
 ) -> Done:
-    """`keep` is given newly finished pieces about once a second. A failure is returned, not raised."""
+    """`keep` gets new pieces about once a second. A failure is returned, not raised."""
     fresh: dict[str, Piece] = {}
     flushed = time.monotonic()
 

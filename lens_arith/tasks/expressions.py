@@ -141,11 +141,14 @@ def to_example(expression: Expression) -> Example:
         matter = expression.depth > 0 and parse(without_parentheses(text)).value != expression.value
     except InputError:  # Without its parentheses it has no value at all: 1/(0+1).
         matter = True
-    labels = {
+    labels: dict[str, object] = {
         "depth": expression.depth,
         "char_depth": char_depth(prompt),
         "n_operands": len(expression.operands),
         "parens_matter": matter,
         "redundant": expression.redundant,
     }
+    for i, bracket in enumerate(expression.brackets):
+        whole = bracket.value.denominator == 1
+        labels[f"bracket_{i}_value"] = int(bracket.value) if whole else str(bracket.value)
     return Example(prompt, str(expression.value), spans, labels)

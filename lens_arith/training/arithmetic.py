@@ -73,7 +73,8 @@ class ArithmeticRun:
         for name in sorted(self.sets.keys() - {"train"}):
             if count := sum(example.prompt in seen for example in self.sets[name]):
                 warn(
-                    f"{count} of the {len(self.sets[name])} {name} prompts are in the training data too."
+                    f"{count} of the {len(self.sets[name])} {name} prompts are in the training "
+                    "data too."
                 )
 
     def fit(self, out: Path) -> list[dict[str, Any]]:

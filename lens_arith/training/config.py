@@ -43,6 +43,8 @@ class Optimizer(Settings):
     warmup_steps: NonNegativeInt = 100
     decay_share: float = pydantic.Field(0.5, ge=0, le=1)
     """The last share of the steps, over which the rate falls linearly to zero."""
+    decay_through: dict[PositiveInt, NonNegativeFloat] = pydantic.Field(default_factory=dict)
+    """In place of `decay_share`: by step, shares of `lr` to pass through on the way to zero."""
     clip: PositiveFloat = 1.0
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import einops
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -74,4 +75,8 @@ def build_optimizers(weights: Mapping[str, Tensor], settings: Optimizer) -> list
 def learning_rate(step: int, steps: int, settings: Optimizer) -> float:
     warm = (step + 1) / settings.warmup_steps if settings.warmup_steps else 1.0
     cool = (steps - step) / (settings.decay_share * steps) if settings.decay_share else 1.0
+    if settings.decay_through:
+        # A shorter run than the config's keeps the points that it reaches.
+        points = sorted(point for point in settings.decay_through.items() if point[0] < steps)
+        cool = float(np.interp(step, *zip((0, 1.0), *points, (steps, 0.0), strict=True)))
     return settings.lr * min(1.0, warm, cool)

@@ -33,9 +33,13 @@ def _panels(table: pd.DataFrame, facets: Sequence[str]) -> tuple[go.Figure, list
     down = math.ceil(len(groups) / across)
     titles = [name for name, _ in groups] if facets else None
     figure = make_subplots(
-        down, across, subplot_titles=titles, shared_yaxes=True,
-        horizontal_spacing=0.03, vertical_spacing=0.36 / down,
-    )  # fmt: skip
+        down,
+        across,
+        subplot_titles=titles,
+        shared_yaxes=True,
+        horizontal_spacing=0.03,
+        vertical_spacing=0.36 / down,
+    )
     places = [{"row": i // across + 1, "col": i % across + 1} for i in range(len(groups))]
     return figure, [(rows, place) for (_, rows), place in zip(groups, places, strict=True)], down
 
@@ -57,20 +61,24 @@ def heatmap(
     for rows, place in panels:
         cells = rows.assign(_x=labels(rows, x), _y=labels(rows, y))
         xs, ys = cells["_x"].unique(), cells["_y"].unique()
-        bounds = [
-            f"{a:.3g} to {b:.3g}"
-            for a, b in zip(rows[f"{prefix}low"], rows[f"{prefix}high"], strict=True)
-        ]
+        sides = rows.reindex(columns=[f"{prefix}low", f"{prefix}high"]).to_numpy(float)
+        bounds = [f" (95%: {low:.3g} to {high:.3g})" if low <= high else "" for low, high in sides]
         grid = cells.assign(_bounds=bounds).set_index(["_y", "_x"])
         z, notes = (grid[c].unstack().reindex(index=ys, columns=xs) for c in (value, "_bounds"))
         tallest = max(tallest, len(ys))
         trace = go.Heatmap(
-            z=z.to_numpy(float), x=list(xs), y=list(ys), customdata=notes.to_numpy(), coloraxis="coloraxis",
-            texttemplate="%{z:.2f}" if len(xs) * min(len(panels), 3) <= 20 else None, hoverongaps=False,
-            xgap=int(len(xs) < 60), ygap=1,
-            hovertemplate=f"{text('.'.join(y))} %{{y}}, {text('.'.join(x))} %{{x}}<br>%{{z:.3g}} "
-            "(95%: %{customdata})<extra></extra>",
-        )  # fmt: skip
+            z=z.to_numpy(float),
+            x=list(xs),
+            y=list(ys),
+            customdata=notes.to_numpy(),
+            coloraxis="coloraxis",
+            texttemplate="%{z:.2f}" if len(xs) * min(len(panels), 3) <= 20 else None,
+            hoverongaps=False,
+            xgap=int(len(xs) < 60),
+            ygap=1,
+            hovertemplate=f"{text('.'.join(y))} %{{y}}, {text('.'.join(x))} %{{x}}<br>%{{z:.3g}}"
+            "%{customdata}<extra></extra>",
+        )
         figure.add_trace(trace, **place)
     scale = {"colorscale": "RdBu", "cmid": 0} if diverging else {"colorscale": "Blues"}
     bar = {"title": {"text": text(unit), "side": "right"}, "thickness": 12}

@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from lens_arith.results import Result
+from lens_arith.views import AttentionView
 from lens_arith.viz.charts import heatmap, lines
+from lens_arith.viz.style import COLOURS, finish, text
 
 CONTROLS = {
     "baseline": "best constant",
     "control": "shuffled labels",
     "untrained": "untrained model",
 }
+_EFFECTS = ("ablate", "erase", "steer")
 _PLACES = ("layer", "head", "neuron", "position")
 
 
@@ -28,7 +32,17 @@ def describe(analysis: str, settings: dict) -> tuple[str, str]:
         ] else metric
     if analysis == "probe":
         return f"Probing {site} for {settings['label']}", metric
-    return metric.capitalize(), metric
+    titles = {
+        "logit_lens": "Logit lens",
+        "attribute_logits": "Direct logit attribution",
+        "head_scores": "What each head attends to",
+        "find_circuit": "Held-out faithfulness by size",
+        "erase": f"Erasing {settings.get('label')}",
+        "steer": f"Steering {settings.get('label')}",
+        "interchange": f"Interchanging a bracket's value in {site}",
+    }
+    unit = f"change in {metric}" if analysis in _EFFECTS else metric
+    return titles.get(analysis, metric.capitalize()), unit
 
 
 def plot(result: Result) -> go.Figure:
@@ -42,23 +56,46 @@ def draw(
     table: pd.DataFrame, keys: Sequence[str], analysis: str, title: str, unit: str
 ) -> go.Figure:
     """A heatmap where rows have two coordinates in the model, else points with their intervals."""
+    if analysis == "find_circuit":
+        series = [key for key in keys if key != "size"]
+        return lines(table, x=["size"], series=series, title=title, unit=f"share of {unit} kept")
+    if "site" in keys and "head" in keys and not {"position", "neuron"} & set(keys):
+        # Whole components stand in columns of their own, beside the heads.
+        column = [
+            site if pd.isna(head) else head for site, head in table[["site", "head"]].to_numpy()
+        ]
+        if table.loc[table["head"].notna(), "site"].nunique() == 1:
+            table = table.assign(head=column, layer=table["layer"].fillna("none"))
+            keys = [key for key in keys if key != "site"]
     places = [key for key in _PLACES if key in keys]
     others = [key for key in keys if key not in places]
-    value = "effect" if analysis == "ablate" else "value"
+    value = "effect" if analysis in _EFFECTS else "value"
     if len(places) > 1:
         across = ["position"] if "position" in places else places[1:]
         down = [key for key in places if key not in across]
         return heatmap(
-            table, x=across, y=down, facets=others, value=value, title=title, unit=unit,
-            diverging=analysis != "probe",
-        )  # fmt: skip
+            table,
+            x=across,
+            y=down,
+            facets=others,
+            value=value,
+            title=title,
+            unit=unit,
+            diverging=analysis not in ("probe", "head_scores", "interchange"),
+        )
     references = {k: v for k, v in CONTROLS.items() if analysis == "probe" and k in table}
     x = places or others[-1:]
     series = [key for key in others if key not in x]
     figure = lines(
-        table, x=x, series=series, value=value, references=references, title=title, unit=unit,
+        table,
+        x=x,
+        series=series,
+        value=value,
+        references=references,
+        title=title,
+        unit=unit,
         joined=places == ["layer"],
-    )  # fmt: skip
+    )
     return figure.update_yaxes(rangemode="normal" if analysis == "probe" else "tozero")
 
 
@@ -85,3 +122,65 @@ def learning_curve(curve: pd.DataFrame) -> list[go.Figure]:
             )
         )
     return figures
+
+
+def attention_figure(view: AttentionView) -> go.Figure:
+    tokens = [f"{token} ({at})" for at, token in enumerate(view.tokens)]
+    rows = [
+        {"head": f"head {layer}.{head}", "from": tokens[q], "to": tokens[k], "value": weight}
+        for (layer, head), pattern in zip(view.heads, view.patterns, strict=True)
+        for (q, k), weight in np.ndenumerate(pattern)
+    ]
+    figure = heatmap(
+        pd.DataFrame(rows),
+        x=["to"],
+        y=["from"],
+        facets=["head"],
+        title=view.prompt,
+        unit="attention",
+        diverging=False,
+    )
+    return figure.update_traces(texttemplate=None)
+
+
+def circuit_graph(result: Result) -> go.Figure:
+    """Components by layer. A line's width is the estimated effect of that direct path."""
+    rows: dict[float, list[str]] = {}
+    for site in result.components:
+        rows.setdefault(site.layer + 0.5 * (site.kind in ("mlp_out", "neuron")), []).append(
+            str(site)
+        )
+    rows[max(rows, default=0) + 0.7] = ["logits"]
+    places = {
+        name: ((i + 0.5) / len(names) + 0.06 * (-1) ** int(y) * (len(names) == 1), y)
+        for y, names in rows.items()
+        for i, name in enumerate(names)
+    }
+    edges = sorted(result.provenance["edges"], key=lambda edge: -abs(edge[2]))[: 2 * len(places)]
+    figure = go.Figure()
+    for sender, receiver, effect in edges:
+        x, y = zip(places[sender], places[receiver], strict=True)
+        line = {"width": 0.5 + 6 * abs(effect / (edges[0][2] or 1)), "color": COLOURS[effect > 0]}
+        figure.add_scatter(x=x, y=y, mode="lines", line=line, opacity=0.55, hoverinfo="skip")
+    for name, (across, up) in places.items():
+        figure.add_annotation(
+            x=across,
+            y=up,
+            text=text(name),
+            showarrow=False,
+            bgcolor="white",
+            bordercolor="#555",
+            borderpad=3,
+        )
+    figure.update_xaxes(visible=False, range=[0, 1]).update_yaxes(
+        title="layer",
+        dtick=1,
+        showgrid=False,
+        zeroline=False,
+        range=[min(rows) - 0.3, max(rows) + 0.3],
+    )
+    title = (
+        f"The circuit and its {len(edges)} strongest direct paths (blue helps the answer, orange "
+        "hinders it)"
+    )
+    return finish(figure.update_layout(showlegend=False), title, 200 + 55 * len(rows))

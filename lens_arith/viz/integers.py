@@ -24,10 +24,16 @@ def _with_menu(
             shades = {"color": labels, "colorscale": "Viridis", "showscale": True}
             marker = {"color": COLOURS[1] if value else "#9db8cc"} if binary else shades
             figure.add_scatter(
-                x=x[own].astype(np.float32), y=y[own].astype(np.float32), customdata=np.array(numbers)[own], mode="markers",
-                marker=marker | {"size": 4}, name="yes" if value else "no", showlegend=bool(binary),
-                hovertemplate="%{customdata}<extra></extra>", visible=name == next(iter(views)),
-            )  # fmt: skip
+                x=x[own].astype(np.float32),
+                y=y[own].astype(np.float32),
+                customdata=np.array(numbers)[own],
+                mode="markers",
+                marker=marker | {"size": 4},
+                name="yes" if value else "no",
+                showlegend=bool(binary),
+                hovertemplate="%{customdata}<extra></extra>",
+                visible=name == next(iter(views)),
+            )
             owners.append(name)
     buttons = [
         {
@@ -75,7 +81,7 @@ def best_dimensions(
 
 
 def spectrum(vectors: Vectors) -> tuple[np.ndarray, np.ndarray]:
-    """For the vectors of consecutive integers: frequencies, and each one's share of the variance."""
+    """For consecutive integers: the frequencies, and each one's share of the variance."""
     power = (np.abs(np.fft.rfft(vectors - vectors.mean(0), axis=0)) ** 2).sum(1)[1:]
     power[: (len(vectors) - 1) // 2] *= 2  # All but the highest stand for a pair of frequencies.
     return np.fft.rfftfreq(len(vectors))[1:], power / power.sum()

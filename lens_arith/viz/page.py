@@ -1,5 +1,6 @@
 """Self-contained pages. Each script is inlined once, and users' text is only ever text."""
 
+import html
 import json
 import uuid
 from collections.abc import Sequence
@@ -88,7 +89,18 @@ def _block(block: Any) -> dict[str, Any]:
             "attentionHeadNames": [f"{layer}.{head}" for layer, head in block.heads],
             "maskUpperTri": block.causal,
         }
-        return {"kind": "attention", "id": name, "props": props, "prompt": block.prompt}
+        # Of circuitsvis's views, this one writes its tokens as markup.
+        shaded = block.colours and {
+            "tokens": [html.escape(t) for t in block.tokens],
+            "values": block.colours,
+        }
+        return {
+            "kind": "attention",
+            "id": name,
+            "props": props,
+            "prompt": block.prompt,
+            "shaded": shaded,
+        }
     return {"kind": "plotly", "id": name, "figure": json.loads(block.to_json())}
 
 
@@ -106,11 +118,17 @@ def render(
 def about(provenance: dict[str, Any]) -> str:
     model = provenance["model"]
     versions = ", ".join(f"{name} {number}" for name, number in provenance["versions"].items())
-    return f"{model['name']}: {model['parameters']:,} parameters, weights {model['weights'][:12]}. {versions}."
+    return (
+        f"{model['name']}: {model['parameters']:,} parameters, weights {model['weights'][:12]}. "
+        f"{versions}."
+    )
 
 
 def result_html(result: Result) -> str:
-    caption = f"{result.provenance['analysis']} on {result.provenance['model']['name']}, with 95% intervals"
+    caption = (
+        f"{result.provenance['analysis']} on {result.provenance['model']['name']}, with 95% "
+        "intervals"
+    )
     return _template("block.html").render(block=_table(Table(caption, result.table, open=True)))
 
 

@@ -71,6 +71,7 @@ def test_methods_against_hand_written_hooks(method):
 
 
 @pytest.mark.parametrize("method", ["mean", "position_mean", "resample"])
+@pytest.mark.filterwarnings("ignore:.*no other of their length")
 def test_no_result_depends_on_batch_size_or_order(pilot, method):
     examples = la.tasks.arithmetic(60, n_operands=4, depth=1, redundant=0, answers=(0, 99))
     options = {"layers": [0, 3], "heads": [1], "method": method, "metric": "log_prob"}

@@ -12,7 +12,10 @@ COMMANDS = build_parser()._subparsers._group_actions[0].choices
 
 
 def test_import_and_help_do_not_load_torch():
-    code = "import sys, lens_arith.cli.main as m; m.build_parser().format_help(); sys.exit('torch' in sys.modules)"
+    code = (
+        "import sys, lens_arith.cli.main as m; m.build_parser().format_help(); sys.exit('torch' "
+        "in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -34,6 +37,7 @@ def test_every_public_name_resolves():
         ("patch --n 10 --site resid_pre --positions changed -1 --per-position", 8),
         ("probe --n 30 --layers 0 1", 2),
         ("attention --prompt (3+4)*5= --layers 0", 4),
+        ("circuit --n 20 --site mlp_out", 10),
         ("data --num-train 10 --num-val 5 --num-test 5 --max-depth 3", 3),
     ],
 )

@@ -23,19 +23,33 @@ def read(path):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("a.csv", b"sep=;\r\nMy set\r\n\r\n;Expression ;RESULT\r\n0;(1+2)*4;12,0\r\n1;3-8;-5\r\n;;\r\n2;40*50;2.000\r\n"),
+        (
+            "a.csv",
+            b"sep=;\r\nMy set\r\n\r\n;Expression ;RESULT\r\n"
+            b"0;(1+2)*4;12,0\r\n1;3-8;-5\r\n;;\r\n2;40*50;2.000\r\n",
+        ),
         ("a.csv", b'Unnamed: 0, expr, answer\r0, "(1+2)*4", 12\r1, 3-8, -5\r2, 40*50, "2,000"\r'),
         ("a.csv", b"(1+2)*4,12\n3-8,-5\n40*50,2000\n"),
         ("a.csv", "expr|gold\n(1+2)×4|12\n3–8|–5\n40 x 50|2000\n".encode("cp1252")),
         ("a.txt", "Prompt\tGold_Answer\n(1+2)*4=\t12\n3-8=\t-5\n40*50=\t2 000\n".encode("utf-16")),
-        ("a.txt", "# mine\n(1 + 2)\u00a0· 4 = 12\n\n3\u2009−\u20098 =\n40X50\n".encode("utf-8-sig")),
-        ("a.jsonl", b'{"input": "(1 + 2) * 4", "gold": "12"}\n\n{"expr": "3-8"}\n{"Expr": "40*50", "Result": 2e3}'),
+        (
+            "a.txt",
+            "# mine\n(1 + 2)\u00a0· 4 = 12\n\n3\u2009−\u20098 =\n40X50\n".encode("utf-8-sig"),
+        ),
+        (
+            "a.jsonl",
+            b'{"input": "(1 + 2) * 4", "gold": "12"}\n\n'
+            b'{"expr": "3-8"}\n{"Expr": "40*50", "Result": 2e3}',
+        ),
         ("a.json", json.dumps({"examples": FRAME.to_dict("records")}, indent=2).encode()),
-        *(("a.json", FRAME.to_json(orient=o).encode()) for o in ("columns", "index", "split", "table")),
+        *(
+            ("a.json", FRAME.to_json(orient=o).encode())
+            for o in ("columns", "index", "split", "table")
+        ),
         ("a.parquet", FRAME.set_axis([5, 7, 8]).to_parquet()),
     ],
     ids=range(13),
-)  # fmt: skip
+)
 def test_files_as_people_save_them(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     assert read(tmp_path / name) == RIGHT
@@ -54,7 +68,14 @@ def test_workbooks(tmp_path):
 
 def test_the_shared_cases(shared):
     folder = shared / "inputs"
-    for name in ["clean.csv", "excel_semicolons.csv", "unicode_text.tsv", "typed.txt", "pandas_export.jsonl", "no_answers.txt"]:
+    for name in [
+        "clean.csv",
+        "excel_semicolons.csv",
+        "unicode_text.tsv",
+        "typed.txt",
+        "pandas_export.jsonl",
+        "no_answers.txt",
+    ]:
         assert read(folder / name) == [("(3+4)*5=", "35"), ("2-9=", "-7"), ("8-(2*3)=", "2")]
     for name, cause in ("turned_into_date", "line 3.*date"), ("unbalanced", "line 4.*unclosed"):
         with pytest.raises(la.InputError, match=cause):
@@ -100,7 +121,7 @@ PIECES = [
     "spans",
     "labels",
     "depth",
-    *['1', '0', '+', '-', '/', '(', ')', '=', ',', ';', '.', 'e', '"', '{', '}', '[', ']', ':'],
+    *["1", "0", "+", "-", "/", "(", ")", "=", ",", ";", ".", "e", '"', "{", "}", "[", "]", ":"],
     "\n",
     "\t",
     " ",

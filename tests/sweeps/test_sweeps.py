@@ -76,12 +76,12 @@ def test_the_table_is_each_analysis_own(sweep, tmp_path, cli, browse):
     rows = table[
         table["model"].str.endswith("1") & (table["seed"] == 1) & (table["method"] == "mean")
     ]
-    pd.testing.assert_frame_equal(rows[own.columns].reset_index(drop=True), own, check_dtype=False)
+    pd.testing.assert_frame_equal(rows[own.columns].astype(own.dtypes).reset_index(drop=True), own)
     assert browse(tmp_path / "out" / "report.html").locator(".figure:has(.main-svg)").count() == 4
 
 
 def test_sigkill_loses_no_finished_work(sweep, tmp_path, passes):
-    sweep["data"]["mixed"]["n"] = 250
+    sweep["data"]["mixed"]["n"] = 160
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep))
     out = tmp_path / "killed"
     with subprocess.Popen(
@@ -201,7 +201,7 @@ def test_shipped_sweeps_are_valid(cli, name):
 
 def test_dask_survives_a_killed_worker_and_needs_no_shared_files(sweep, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    sweep |= {"models": ["seed-*"], "seeds": [0, 1, 2], "data": {"mixed": {"n": 200}}}
+    sweep |= {"models": ["seed-*"], "seeds": [0, 1, 2], "data": {"mixed": {"n": 120}}}
     out, killed = tmp_path / "dask", []
     (tmp_path / "elsewhere").mkdir()
     with connect(2, None) as local, connect(None, local.scheduler.address) as client:

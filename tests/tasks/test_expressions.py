@@ -87,6 +87,7 @@ def test_labels_and_spans():
         "n_operands": 3,
         "parens_matter": True,
         "redundant": False,
+        "bracket_0_value": -2,
     }
     texts = {name: example.prompt[a:b] for name, (a, b) in example.spans.items()}
     assert (texts["operand_2"], texts["operator_1"], texts["bracket_0"]) == ("23", "-", "(21-23)")

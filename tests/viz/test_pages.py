@@ -1,5 +1,7 @@
+import shutil
 import string
 
+import pytest
 import zoo
 
 import lens_arith as la
@@ -11,12 +13,13 @@ MARKUP = "</script><b>"
 
 def test_attention_is_interactive_offline_and_shows_markup_as_text(tmp_path, browse):
     model = la.wrap(zoo.stock(d_vocab=101), vocab=[MARKUP, *string.printable])
-    la.attention(model, f"1{MARKUP}2=", layers=0).save(tmp_path / "page.html")
+    la.attention(model, f"1{MARKUP}2=", layers=0, colour=[0, 1, -1, 0]).save(tmp_path / "page.html")
     page = browse(tmp_path / "page.html")
     page.get_by_text("0.0 Zoomed").wait_for()
     page.locator(".attention").get_by_text("0.2", exact=True).click()
     page.get_by_text("0.2 Zoomed").wait_for()
     assert page.locator("code").inner_text() == f"1{MARKUP}2="
+    assert MARKUP in page.locator(".tokens").inner_text()
     assert page.locator("b").count() == 0
 
 
@@ -37,3 +40,10 @@ def test_labels_and_model_names_stay_text(tmp_path, browse):
         == f"{MARKUP}0"
     )
     assert page.locator("b").count() == 0
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.svg", b"<svg")])
+def test_figures_export(tmp_path, name, start):
+    la.save_figure(la.attention(zoo.small("native"), "1+2=", layers=0), tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)

@@ -16,7 +16,7 @@ from lens_arith.models.adapters.families import Family
 from lens_arith.models.adapters.mamba import CARRIED
 from lens_arith.models.adapters.wiring import Wiring, submodule
 from lens_arith.models.interface import Strict
-from lens_arith.models.runner import evaluating
+from lens_arith.models.modules import evaluating
 from lens_arith.models.text import Codec
 from lens_arith.sites import ATTENTION_SITES, RECURRENT_SITES, Layout
 

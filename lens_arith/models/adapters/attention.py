@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from lens_arith.models.adapters.call import Call
-from lens_arith.models.interface import is_hooked
+from lens_arith.models.modules import is_hooked
 from lens_arith.models.runner import repeat_rows
 
 IMPLEMENTATION = "lens_arith"

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lens_arith.models.adapters.call import Call
-from lens_arith.models.interface import is_hooked
+from lens_arith.models.modules import is_hooked
 from lens_arith.models.runner import repeat_rows
 
 CARRIED = "carried"

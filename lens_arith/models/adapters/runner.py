@@ -13,7 +13,8 @@ from lens_arith.errors import InputError
 from lens_arith.models.adapters.adapter import Adapter
 from lens_arith.models.adapters.call import Call
 from lens_arith.models.adapters.wiring import Wiring
-from lens_arith.models.runner import Pass, Runner, replaced
+from lens_arith.models.modules import replaced
+from lens_arith.models.runner import Pass, Runner
 from lens_arith.sites import Site
 
 
@@ -28,6 +29,8 @@ class AdapterRunner(Runner):
         settings.pop("transformers_version", None)
         super().__init__(model, model.codec, settings | {"family": repr(self.family)})
         self.sites = model.sites
+        self._cap = getattr(model.hf_model.config, "final_logit_softcapping", None)
+        self.additive = not (self._cap or self.family.closing_norm)
         self.logit_shift = 1 if self.causal else self.family.logit_shift
         self.units = dict.fromkeys(["q", "pattern", "head"], cfg.n_heads)
         self.units |= dict.fromkeys(["k", "v"], cfg.n_key_value_heads) | {"neuron": cfg.d_mlp}
@@ -94,26 +97,45 @@ class AdapterRunner(Runner):
         norm = self.family.closing_norm
         return self.model.layers[layer].get_submodule(norm)(resid_post) if norm else resid_post
 
-    def unembed(
-        self, hidden: Float[Tensor, "batch pos d"], token_ids: Int[Tensor, " token"] | None = None
+    def project(
+        self, resid: Float[Tensor, "batch pos d"], rows: slice | Int[Tensor, " token"]
     ) -> Float[Tensor, "batch pos token"]:
-        hf, rows = self.model.hf_model, slice(None) if token_ids is None else token_ids
-        head = hf.get_output_embeddings()
-        if head is None:
-            raise InputError(
-                "This model has no language-model head, so it gives no answers. "
-                "Its activations can still be read and probed."
-            )
-        if not self.plain:
-            return hidden[..., rows]
+        hf, head, hidden = self.model.hf_model, self._head(), resid
         if self.family.final_norm:
             hidden = self.model.base.get_submodule(self.family.final_norm)(hidden)
         if self.family.before_head:
             hidden = hf.get_submodule(self.family.before_head)(hidden)
         bias = None if head.bias is None else head.bias[rows]
         logits = F.linear(hidden.to(head.weight.dtype), head.weight[rows], bias)
-        cap = getattr(hf.config, "final_logit_softcapping", None)
-        return cap * torch.tanh(logits / cap) if cap else logits
+        return self._cap * torch.tanh(logits / self._cap) if self._cap else logits
+
+    def unembed(
+        self, hidden: Float[Tensor, "batch pos d"], token_ids: Int[Tensor, " token"] | None = None
+    ) -> Float[Tensor, "batch pos token"]:
+        self._head()
+        return super().unembed(hidden, token_ids)
+
+    def _head(self) -> Any:
+        if (head := self.model.hf_model.get_output_embeddings()) is None:
+            raise InputError(
+                "This model has no language-model head, so it gives no answers. "
+                "Its activations can still be read and probed."
+            )
+        return head
+
+    def head_outputs(
+        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
+    ) -> Float[Tensor, "batch pos head d"]:
+        block = self.model.layers[layer]
+        out = block.get_submodule(self.family.out)
+        weights = out.weight.T if isinstance(out, torch.nn.Linear) else out.weight
+        outputs = torch.einsum("bphk,hkd->bphd", z, weights.unflatten(0, z.shape[2:]))
+        if self.family.attn_out is None:
+            return outputs
+        # Gemma's RMS norm follows. At this input it scales each dimension by some factor.
+        whole = out(z.flatten(2))
+        factors = block.get_submodule(self.family.attn_out)(whole) / whole
+        return outputs * factors.nan_to_num()[:, :, None]
 
     def attention(
         self, tokens: Int[Tensor, "batch pos"], layers: Sequence[int]

@@ -13,8 +13,7 @@ from lens_arith.errors import InputError
 from lens_arith.models.adapters.attention import IMPLEMENTATION, SLOT, attend
 from lens_arith.models.adapters.call import Call
 from lens_arith.models.adapters.mamba import mix
-from lens_arith.models.interface import is_hooked
-from lens_arith.models.runner import replaced
+from lens_arith.models.modules import is_hooked, replaced
 
 if TYPE_CHECKING:
     from lens_arith.models.adapters.adapter import Adapter

@@ -34,9 +34,16 @@ def measure(study: Study) -> None:
         )
     report.findings.append(f"Whole answers are right {figures}. Brackets hold 95% intervals.")
     figure = lines(
-        table, x=["depth"], references={"commonest_answer": "always the commonest answer"},
-        title="Whole answers right, by depth of parentheses", unit="accuracy", joined=False,
-    ).update_yaxes(range=[-0.03, 1.03])  # fmt: skip
-    how = f"An answer counts only if every token of it is right, the end token too. {study.sets.origin}"
+        table,
+        x=["depth"],
+        references={"commonest_answer": "always the commonest answer"},
+        title="Whole answers right, by depth of parentheses",
+        unit="accuracy",
+        joined=False,
+    ).update_yaxes(range=[-0.03, 1.03])
+    how = (
+        "An answer counts only if every token of it is right, the end token too. "
+        f"{study.sets.origin}"
+    )
     report.sections.append(Section("Can it do the task?", [how, figure, Table("Accuracy", table)]))
     report.results["accuracy"], report.about = result, about(result.provenance)

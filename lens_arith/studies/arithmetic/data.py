@@ -51,10 +51,14 @@ def generated(model: Any, n: int, seed: int) -> Sets:
     deep = deeper.sample(n, "test", seed)
     half = max(_FEWEST, n // 2)
     return Sets(
-        confirm.flat + confirm.parenthesised + deep, pick, confirm, deep,
-        task.sample(half, "val", seed + 1), task.sample(half, "test", seed + 1),
+        confirm.flat + confirm.parenthesised + deep,
+        pick,
+        confirm,
+        deep,
+        task.sample(half, "val", seed + 1),
+        task.sample(half, "test", seed + 1),
         f"The examples are generated from the {known['preset']} preset's held-out splits.",
-    )  # fmt: skip
+    )
 
 
 def from_examples(examples: Sequence[Example], seed: int) -> Sets:
@@ -72,16 +76,21 @@ def from_examples(examples: Sequence[Example], seed: int) -> Sets:
     pairs = [pair for sides in by_count.values() for pair in zip(*sides, strict=False)]
     if len(pairs) < 2 * _FEWEST:
         raise InputError(
-            f"The study needs at least {2 * _FEWEST} flat and {2 * _FEWEST} parenthesised expressions "
-            f"with the same numbers of operands, and the data has {len(pairs)} of each."
+            f"The study needs at least {2 * _FEWEST} flat and {2 * _FEWEST} parenthesised "
+            f"expressions with the same numbers of operands, and the data has {len(pairs)} of "
+            "each."
         )
     random.Random(seed).shuffle(pairs)
     pick, confirm = (
         Matched([f for f, _ in half], [p for _, p in half]) for half in (pairs[::2], pairs[1::2])
     )
     return Sets(
-        list(examples), pick, confirm, [e for e in distinct if e.labels["depth"] > TRAINED_DEPTH],
-        shallow[::2], shallow[1::2],
-        f"Of the {len(examples):,} given examples, {len(distinct):,} are distinct. The head ablations "
-        f"use the {2 * len(pairs):,} that could be matched in operand count.",
-    )  # fmt: skip
+        list(examples),
+        pick,
+        confirm,
+        [e for e in distinct if e.labels["depth"] > TRAINED_DEPTH],
+        shallow[::2],
+        shallow[1::2],
+        f"Of the {len(examples):,} given examples, {len(distinct):,} are distinct. The head "
+        f"ablations use the {2 * len(pairs):,} that could be matched in operand count.",
+    )

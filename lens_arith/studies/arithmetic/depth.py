@@ -32,9 +32,9 @@ def probes(study: Study) -> None:
         study.report,
     )
     blocks: list[object] = [
-        f"Logistic probes read each character's depth. They are fitted on {len(train):,} expressions and "
-        f"scored on {len(test):,} others. A probe says something about what the model learned only "
-        "where it beats the same probe on an untrained model."
+        f"Logistic probes read each character's depth. They are fitted on {len(train):,} "
+        f"expressions and scored on {len(test):,} others. A probe says something about what the "
+        "model learned only where it beats the same probe on an untrained model."
     ]
     for site, where in (
         ("resid_post", "the residual stream"),
@@ -51,9 +51,14 @@ def probes(study: Study) -> None:
             tables.append(result.table.assign(label=meaning)[["label", *result.table.columns]])
         table = pd.concat(tables, ignore_index=True)
         figure = lines(
-            table, x=result.keys, facets=["label"], references=CONTROLS, title=f"Depth from {where}",
-            unit="accuracy", joined=result.keys == ["layer"],
-        )  # fmt: skip
+            table,
+            x=result.keys,
+            facets=["label"],
+            references=CONTROLS,
+            title=f"Depth from {where}",
+            unit="accuracy",
+            joined=result.keys == ["layer"],
+        )
         blocks += [figure, Table(f"Probes on {where}", table)]
     report.sections.append(Section("Is depth linearly decodable?", blocks))
     exact = report.results["probe_char_depth_resid_post"]
@@ -71,8 +76,9 @@ def probes(study: Study) -> None:
         else "So this is no evidence of anything learned"
     )
     report.findings.append(
-        f"A probe reads the exact depth from the residual stream {quote(best)} of the time at its best "
-        f"layer, {best['layer']:.0f}, against {best['baseline']:.1%} for the majority class and {best['control']:.1%} with "
-        f"shuffled labels. An untrained model gives {quote(rival, 'untrained')}. {verdict}. "
-        "That depth can be read does not show that it is used."
+        f"A probe reads the exact depth from the residual stream {quote(best)} of the time at "
+        f"its best layer, {best['layer']:.0f}, against {best['baseline']:.1%} for the majority "
+        f"class and {best['control']:.1%} with shuffled labels. An untrained model gives "
+        f"{quote(rival, 'untrained')}. {verdict}. That depth can be read does not show that it "
+        "is used."
     )

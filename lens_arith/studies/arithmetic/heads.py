@@ -64,7 +64,8 @@ def singly(study: Study) -> None:
     picked = f"Of the {len(sites)}, {noun}s {listed(list(rows))} stood out on one split"
     if held:
         details = "; ".join(
-            f"without {noun} {name}, the score on parenthesised expressions changes by {study.change(row, 'parenthesised')} and on flat ones by "
+            f"without {noun} {name}, the score on parenthesised expressions changes by "
+            f"{study.change(row, 'parenthesised')} and on flat ones by "
             f"{study.change(row, 'flat')}, a difference of {study.change(row, 'difference')}"
             for name, row in held.items()
         )
@@ -75,7 +76,8 @@ def singly(study: Study) -> None:
     else:
         report.findings.append(
             f"No {noun} was shown to matter more with parentheses. {picked}, and none held up on "
-            f"another. The first has a difference of {study.change(next(iter(rows.values())), 'difference')}."
+            "another. The first has a difference of "
+            f"{study.change(next(iter(rows.values())), 'difference')}."
         )
     keys = list(key_of(sites[0]))
     both = pd.concat(
@@ -86,11 +88,12 @@ def singly(study: Study) -> None:
         ignore_index=True,
     )
     how = (
-        f"Each {noun}'s output is replaced by its mean. The flat and parenthesised sets have the same "
-        f"numbers of operands, and {len(study.sets.confirm.flat):,} examples each. {noun.capitalize()}s are picked on "
-        "one split; the figures show the other. The intervals of the differences are corrected for "
-        f"testing {len(sites)} {noun}s. A harder set loses more from any damage, so a specialist is a {noun} "
-        "that flat expressions do without."
+        f"Each {noun}'s output is replaced by its mean. The flat and parenthesised sets have the "
+        f"same numbers of operands, and {len(study.sets.confirm.flat):,} examples each. "
+        f"{noun.capitalize()}s are picked on one split; the figures show the other. The "
+        f"intervals of the differences are corrected for testing {len(sites)} {noun}s. A harder "
+        f"set loses more from any damage, so a specialist is a {noun} that flat expressions do "
+        "without."
     )
     apart = lines(
         both,
@@ -140,8 +143,9 @@ def cumulatively(study: Study) -> None:
             ]
     table = study.report.tables["cumulative"] = pd.DataFrame(rows)
     how = (
-        f"{study.noun.capitalize()}s are removed together, in the order in which they were picked, beside the mean of "
-        f"{_RANDOM_ORDERS} random orders, on {result.table['n'][0]} examples of each kind. Intervals are over examples, for these orders."
+        f"{study.noun.capitalize()}s are removed together, in the order in which they were "
+        f"picked, beside the mean of {_RANDOM_ORDERS} random orders, on {result.table['n'][0]} "
+        "examples of each kind. Intervals are over examples, for these orders."
     )
     figure = lines(
         table,
@@ -186,9 +190,10 @@ def at_unseen_depth(study: Study) -> None:
         else "That does not single them out"
     )
     report.findings.append(
-        f"At depth {depth}, ablating {study.noun}s {listed([name_of(s) for s in chosen])} changes the score by "
-        f"{study.change(effects['chosen'])}, against {study.change(effects['random'])} for as many random "
-        f"{study.noun}s. {verdict}: {rivals} of {_RANDOM_SETS} random sets cost at least as much."
+        f"At depth {depth}, ablating {study.noun}s {listed([name_of(s) for s in chosen])} "
+        f"changes the score by {study.change(effects['chosen'])}, against "
+        f"{study.change(effects['random'])} for as many random {study.noun}s. {verdict}: "
+        f"{rivals} of {_RANDOM_SETS} random sets cost at least as much."
     )
     title = f"Depth {depth}: the chosen {study.noun}s against random sets of their size"
     figure = lines(

@@ -67,16 +67,29 @@ def _pairs(study: Study, change: str) -> list[Pair]:
 def patching(study: Study) -> None:
     report = study.report
     blocks: list[object] = [
-        "The model runs on a corrupted expression, with one activation taken from the clean one. 0 is "
-        "the corrupted run's preference between the two answers, and 1 the clean run's. In the first map "
-        "an operand inside a bracket is changed; the columns are the text before it, the operand, the "
-        "rest of its bracket, the text after that, and the equals sign."
+        "The model runs on a corrupted expression, with one activation taken from the clean "
+        "one. 0 is the corrupted run's preference between the two answers, and 1 the clean "
+        "run's. In the first map an operand inside a bracket is changed; the columns are the "
+        "text before it, the operand, the rest of its bracket, the text after that, and the "
+        "equals sign."
     ]
     runs = {
-        "patch_stream": ("operand", "A changed operand: the residual stream entering each layer", {"site": "resid_pre", "positions": _ROLES, "per_position": True}),
-        "patch_heads_operand": ("operand", f"A changed operand: each {study.noun}", {"site": study.site}),
-        "patch_heads_parentheses": ("parentheses", f"Moved parentheses: each {study.noun}", {"site": study.site}),
-    }  # fmt: skip
+        "patch_stream": (
+            "operand",
+            "A changed operand: the residual stream entering each layer",
+            {"site": "resid_pre", "positions": _ROLES, "per_position": True},
+        ),
+        "patch_heads_operand": (
+            "operand",
+            f"A changed operand: each {study.noun}",
+            {"site": study.site},
+        ),
+        "patch_heads_parentheses": (
+            "parentheses",
+            f"Moved parentheses: each {study.noun}",
+            {"site": study.site},
+        ),
+    }
     pairs = {change: _pairs(study, change) for change in ("operand", "parentheses")}
     for name, (change, title, options) in runs.items():
         if len(pairs[change]) < 5:
@@ -100,7 +113,8 @@ def patching(study: Study) -> None:
         report.results[name] = result
         if not told_apart:
             blocks.append(
-                f"{title}. The model does not tell these pairs apart, so there is nothing to restore."
+                f"{title}. The model does not tell these pairs apart, so there is nothing to "
+                "restore."
             )
             blocks.append(Table("Raw logit differences", result.table))
             continue
@@ -128,7 +142,10 @@ def _route(table: pd.DataFrame) -> str:
         f"{places[row['position']]} from layer {row['layer']}, restoring {quote(row, style='.0%')}"
         for row in turns
     ]
-    return f"When an operand inside a bracket is changed, patching the stream restores most {listed(steps)}."
+    return (
+        "When an operand inside a bracket is changed, patching the stream restores most "
+        f"{listed(steps)}."
+    )
 
 
 def attention_maps(study: Study) -> None:
@@ -140,5 +157,8 @@ def attention_maps(study: Study) -> None:
     heads = [(site.layer, site.head or 0) for site in study.chosen]
     with warnings.catch_warnings(action="ignore", category=InputWarning):
         view = attention(study.model, example, heads=heads)
-    how = f"The attention of {listed([name_of(s) for s in study.chosen])}. Each row is a token, and shows what it draws on. Click a head to enlarge it."
+    how = (
+        f"The attention of {listed([name_of(s) for s in study.chosen])}. Each row is a token, "
+        "and shows what it draws on. Click a head to enlarge it."
+    )
     study.report.sections.append(Section(f"What do the chosen {study.noun}s look at?", [how, view]))

@@ -70,9 +70,10 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
     report = Report(f"Integer vectors from {name}", f"{vectors.about['settings']}. {credit}")
     covered = np.array([value in vectors._rows for value in corpus.values])
     report.findings.append(
-        f"The corpus is {corpus.origin}: {len(corpus):,} sequences, {corpus.held_out.sum():,} of them held out. "
-        f"{len(vectors):,} integers have a vector of their own, and cover {covered[corpus.terms].mean():.1%} of its "
-        f"{len(corpus.terms):,} terms. Making the vectors took {vectors.about['seconds']:.0f} seconds."
+        f"The corpus is {corpus.origin}: {len(corpus):,} sequences, {corpus.held_out.sum():,} of "
+        f"them held out. {len(vectors):,} integers have a vector of their own, and cover "
+        f"{covered[corpus.terms].mean():.1%} of its {len(corpus.terms):,} terms. Making the "
+        f"vectors took {vectors.about['seconds']:.0f} seconds."
     )
     counts = {
         v: int(n)
@@ -83,7 +84,10 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
     if questions := uses.held_out_questions(corpus, completions, seed):
         _completion(report, uses.score_completions(vectors, questions))
     report.tables["sets"] = uses.grow_sets(vectors, 10)
-    how = "The ten nearest neighbours of five members of a set, and the share of them that belong to it."
+    how = (
+        "The ten nearest neighbours of five members of a set, and the share of them that belong "
+        "to it."
+    )
     report.sections.append(
         Section("Growing a set", [how, Table("Precision at 10", report.tables["sets"], open=True)])
     )
@@ -95,7 +99,10 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
         if 10 <= sum(own.get(key, 0) for key in held) <= len(held) - 10
     }:
         report.tables["classification"] = table = uses.classify(vectors, tasks, seed)
-        how = "Whether a held-out sequence's name has a keyword, told from the mean of its terms' vectors. Balanced accuracy is 0.5 by chance."
+        how = (
+            "Whether a held-out sequence's name has a keyword, told from the mean of its terms' "
+            "vectors. Balanced accuracy is 0.5 by chance."
+        )
         report.sections.append(
             Section("Classifying sequences", [how, Table("By keyword", table, open=True)])
         )
@@ -122,11 +129,13 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
         if p in done
     ]
     report.findings.append(
-        f"Probes fitted on 1 to 1,000 and tested on the {own['n'].iloc[0]:,} of 1,001 to 2,000 with a vector reach {listed(scores)}."
+        f"Probes fitted on 1 to 1,000 and tested on the {own['n'].iloc[0]:,} of 1,001 to 2,000 "
+        f"with a vector reach {listed(scores)}."
     )
     how = (
-        "Balanced accuracy is 0.5 by chance for a yes-or-no property, however rare. Magnitude (R² of the logarithm, in the "
-        "table) and digit count (7 or more is one class) are tested on a random half of the vocabulary instead."
+        "Balanced accuracy is 0.5 by chance for a yes-or-no property, however rare. Magnitude "
+        "(R² of the logarithm, in the table) and digit count (7 or more is one class) are "
+        "tested on a random half of the vocabulary instead."
     )
     figure = lines(
         probes.dropna(subset="balanced"),
@@ -154,7 +163,8 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
         f"{shares[np.abs(frequencies - 1 / p).argmin()]:.1%} at period {p}" for p in (2, 5, 10)
     ]
     report.findings.append(
-        f"Over 1 to 2,000, the share of the variance is {listed(peaks)}, against {np.median(shares):.2%} at the median frequency."
+        f"Over 1 to 2,000, the share of the variance is {listed(peaks)}, against "
+        f"{np.median(shares):.2%} at the median frequency."
     )
     best = {name: int(own.loc[name, "dimension"]) for name in labels}
     figures = [
@@ -171,10 +181,14 @@ def _completion(report: Report, table: pd.DataFrame) -> None:
     report.tables["completion"], rows = table, table.set_index("evidence")
     best = rows.loc["all together"]
     report.findings.append(
-        f"Given ten terms of {best['n']:,.0f} held-out sequences, all the evidence together gets the next one {quote(best)} of the time, "
-        f"and suffix lookup {quote(rows.loc[BASELINE])}: a gain of {quote(best, 'gain', 'points')}."
+        f"Given ten terms of {best['n']:,.0f} held-out sequences, all the evidence together gets "
+        f"the next one {quote(best)} of the time, and suffix lookup {quote(rows.loc[BASELINE])}: "
+        f"a gain of {quote(best, 'gain', 'points')}."
     )
-    how = "Lookup, differences and recurrences use the corpus or the terms alone. Only a trained language model adds evidence of its own."
+    how = (
+        "Lookup, differences and recurrences use the corpus or the terms alone. Only a trained "
+        "language model adds evidence of its own."
+    )
     report.sections.append(
         Section(
             "Completing a sequence",

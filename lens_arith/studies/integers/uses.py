@@ -31,7 +31,7 @@ _MOST_SEQUENCES = 8000
 
 
 def grow_sets(vectors: Embeddings, k: int) -> pd.DataFrame:
-    """Precision at `k`. The seeds are each set's first five members over 10: smaller ones are in all."""
+    """Precision at `k`. Seeds are a set's first five members over 10, where the sets part."""
     rows, ascending = [], sorted(n for n in vectors if n > 10)
     for name, member in SETS.items():
         seeds = list(islice(filter(member, ascending), 5))
@@ -106,7 +106,8 @@ def score_analogies(vectors: Embeddings, questions: Sequence[Question]) -> pd.Da
             )
     if lacking:
         warn(
-            f"{len(lacking)} of {len(questions)} questions count as wrong for lack of a vector. {next(iter(lacking.values()))}"
+            f"{len(lacking)} of {len(questions)} questions count as wrong for lack of a vector. "
+            f"{next(iter(lacking.values()))}"
         )
     return pd.DataFrame(rows)
 
@@ -140,7 +141,8 @@ def classify(
         known, asked = (np.array([labels[corpus.ids[i]] for i in part]) for part in (train, test))
         if len(np.unique(known)) < 2 or len(np.unique(asked)) < 2:
             raise InputError(
-                f"{name!r} needs two classes in the training sequences, and in the held-out twentieth."
+                f"{name!r} needs two classes in the training sequences, and in the held-out "
+                "twentieth."
             )
         for i in set(train + test) - means.keys():
             own = [

@@ -74,7 +74,8 @@ class Design(Settings):
             raise InputError("near-5-digit looks at the last digit, and takes no base")
         if self.near_threshold >= self.period // 2:
             raise InputError(
-                f"with threshold {self.near_threshold}, every number is near a multiple of {self.period}"
+                f"with threshold {self.near_threshold}, every number is near a multiple of "
+                f"{self.period}"
             )
         if shared := set(self.templates) & set(self.paraphrases):
             raise InputError(f"{quoted(min(shared))} is both a training template and a paraphrase")

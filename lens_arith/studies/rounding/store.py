@@ -45,7 +45,8 @@ class Store:
                 rows = encode(self.runner, part, answers=False)
                 if max_len and (long := next((r for r in rows if len(r.ids) > max_len), None)):
                     raise InputError(
-                        f"{quoted(long.example.prompt)} has {len(long.ids)} tokens, over the maximum of {max_len}."
+                        f"{quoted(long.example.prompt)} has {len(long.ids)} tokens, over the "
+                        f"maximum of {max_len}."
                     )
                 path = (
                     self.folder

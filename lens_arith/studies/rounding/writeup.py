@@ -42,15 +42,21 @@ def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Rep
     shown = {name: table.replace({"set": _SETS}) for name, table in tables.items()}
     test = shown["layers"].query("split == 'test'").replace({"pool": _POOLS})
     how = (
-        f"Probes ({design.solver}) on {design.site} are fitted on {design.train_n:,} sentences with digits. Each "
-        f"test set has {design.val_n:,} sentences with other numbers: digits in new sentences, and words in the "
-        "training sentences, which shows what transfers from digits to words. Pooling and layer are "
-        "chosen on a third set of numbers. Layers count from 0; bars are 95% intervals."
+        f"Probes ({design.solver}) on {design.site} are fitted on {design.train_n:,} sentences "
+        f"with digits. Each test set has {design.val_n:,} sentences with other numbers: digits "
+        "in new sentences, and words in the training sentences, which shows what transfers from "
+        "digits to words. Pooling and layer are chosen on a third set of numbers. Layers count "
+        "from 0; bars are 95% intervals."
     )
     by_layer = lines(
-        test.rename(columns={"depth": "relative depth"}), x=["relative depth"], series=["model"], facets=["pool", "set"],
-        references={k: v for k, v in CONTROLS.items() if k in test}, title="Test accuracy by layer", unit="accuracy",
-    )  # fmt: skip
+        test.rename(columns={"depth": "relative depth"}),
+        x=["relative depth"],
+        series=["model"],
+        facets=["pool", "set"],
+        references={k: v for k, v in CONTROLS.items() if k in test},
+        title="Test accuracy by layer",
+        unit="accuracy",
+    )
     blocks = [
         how,
         by_layer,
@@ -60,25 +66,39 @@ def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Rep
     report.sections.append(Section("Accuracy by layer", blocks))
     errors = [
         lines(
-            rows.rename(columns={"at": by}), x=[str(by)], series=["model"], facets=["set"],
-            title=f"Errors by {by}", unit="error rate", joined=False,
+            rows.rename(columns={"at": by}),
+            x=[str(by)],
+            series=["model"],
+            facets=["set"],
+            title=f"Errors by {by}",
+            unit="error rate",
+            joined=False,
         ).update_yaxes(rangemode="tozero")
         for by, rows in shown["errors"].groupby("by", sort=False)
-    ]  # fmt: skip
-    how = "At the chosen layer, by the distance to the nearest target, and by whether that lies down (-1) or up (1)."
+    ]
+    how = (
+        "At the chosen layer, by the distance to the nearest target, and by whether that lies "
+        "down (-1) or up (1)."
+    )
     report.sections.append(
         Section("Where it goes wrong", [how, *errors, Table("Errors", shown["errors"])])
     )
     maps = [
         heatmap(
-            rows.assign(value=rows["value"].clip(lower=0)), x=["layer"], y=["property"], facets=["set"],
-            title=str(model), unit="accuracy or R²", diverging=False,
+            rows.assign(value=rows["value"].clip(lower=0)),
+            x=["layer"],
+            y=["property"],
+            facets=["set"],
+            title=str(model),
+            unit="accuracy or R²",
+            diverging=False,
         ).update_coloraxes(cmin=0, cmax=1)
         for model, rows in shown["encodings"].groupby("model", sort=False)
-    ]  # fmt: skip
+    ]
     how = (
-        "Ridge probes read each digit (accuracy; chance is 0.1), n mod m as a point on a circle (R²) and "
-        "the logarithm (R²). The maps show a negative R² as 0; the table has it as it is, with the controls."
+        "Ridge probes read each digit (accuracy; chance is 0.1), n mod m as a point on a circle "
+        "(R²) and the logarithm (R²). The maps show a negative R² as 0; the table has it as it "
+        "is, with the controls."
     )
     report.sections.append(
         Section("How the number is held", [how, *maps, Table("Each probe", shown["encodings"])])

@@ -1,0 +1,175 @@
+"""From decodable to used: erase a concept or steer along it, and see whether the answers change."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lens_arith import intervals
+from lens_arith.analysis.ablation import ablate_cells
+from lens_arith.analysis.evaluation import Measure, prepared
+from lens_arith.analysis.probing import Samples, check_disjoint, classifies, is_per_character
+from lens_arith.analysis.selection import Indices, components_of
+from lens_arith.engine.cells import Target
+from lens_arith.engine.edits import Function
+from lens_arith.errors import InputError
+from lens_arith.examples import Examples, as_examples, data_hash
+from lens_arith.models.loading import runner_for
+from lens_arith.results import Result
+from lens_arith.sites import Positions, as_positions
+
+Shift = Callable[[Float[Tensor, "... d"]], Float[Tensor, "... d"]]
+"""What to add to an activation."""
+Fit = Callable[[Float[Tensor, "sample d"], np.ndarray], Shift]
+
+
+def erase(
+    model: Any,
+    train: Examples,
+    test: Examples,
+    *,
+    label: str,
+    site: str = "resid_post",
+    layers: Indices = None,
+    positions: Positions = None,
+    kind: str | None = None,
+    metric: Measure = "accuracy",
+    seed: int = 0,
+) -> Result:
+    """Make `label` linearly unreadable at each layer in turn (LEACE), fitted on `train`.
+
+    The rows with `direction` "random" move each activation just as far, in a random direction.
+    `specific` is the paired difference between the two. `positions` defaults to the prompt.
+    """
+    from concept_erasure import LeaceEraser
+
+    def fit(x: Tensor, labels: np.ndarray) -> Shift:
+        z = (
+            np.unique(labels)[None] == labels[:, None]
+            if classifies(labels, label, kind)
+            else labels
+        )
+        eraser = LeaceEraser.fit(x, torch.tensor(z.reshape(len(x), -1), dtype=x.dtype))
+        return lambda activation: eraser(activation) - activation
+
+    return _intervene(
+        "erase", fit, model, train, test, label, site, layers, positions, metric, seed, {}
+    )
+
+
+def steer(
+    model: Any,
+    train: Examples,
+    test: Examples,
+    *,
+    label: str,
+    amount: float = 1.0,
+    site: str = "resid_post",
+    layers: Indices = None,
+    positions: Positions = None,
+    metric: Measure = "accuracy",
+    seed: int = 0,
+) -> Result:
+    """As `erase`, but add what activations gain on `train` when `label` rises by `amount`."""
+
+    def fit(x: Tensor, labels: np.ndarray) -> Shift:
+        if labels.ndim > 1 or labels.dtype.kind not in "biuf":
+            raise InputError(
+                f"Steering needs a label that is a number or true or false, and {label!r} is not."
+            )
+        centred = torch.tensor(labels - labels.mean(), dtype=x.dtype)
+        step = amount * centred @ x / (centred @ centred)
+        return lambda activation: step.expand_as(activation)
+
+    return _intervene(
+        "steer",
+        fit,
+        model,
+        train,
+        test,
+        label,
+        site,
+        layers,
+        positions,
+        metric,
+        seed,
+        {"amount": amount},
+    )
+
+
+def _intervene(
+    name: str,
+    fit: Fit,
+    model: Any,
+    train: Examples,
+    test: Examples,
+    label: str,
+    site: str,
+    layers: Indices,
+    positions: Positions,
+    metric: Measure,
+    seed: int,
+    more: dict[str, Any],
+) -> Result:
+    runner, where = runner_for(model), as_positions(positions) or ("prompt",)
+    if runner.layout(site).unit or site == "ssm_state":
+        raise InputError(f"{name} needs a site with one vector for each token, such as resid_post.")
+    fitting, testing = (
+        prepared(
+            runner,
+            [
+                replace(e, spans={"prompt": (0, len(e.prompt)), **e.spans})
+                for e in as_examples(part)
+            ],
+        )
+        for part in (train, test)
+    )
+    check_disjoint(fitting, testing)
+    samples = Samples.of(
+        fitting, label, where, is_per_character([row.example for row in fitting], label)
+    )
+    if len(np.unique(samples.labels, axis=0)) < 2:
+        raise InputError(f"The label {label!r} has only one value in the training set.")
+    if not samples.per_char:  # The edit acts on each token, so it is fitted on each.
+        samples = replace(
+            samples, labels=samples.labels.repeat([len(p) for p in samples.picks], 0), per_char=True
+        )
+    cells = []
+    for component, features in samples.read(
+        runner, components_of(runner, site, layers), "mean", None
+    ).items():
+        shift, size = fit(torch.tensor(features).double(), samples.labels), features.shape[1]
+        turn = torch.linalg.qr(
+            torch.randn(
+                size, size, generator=torch.Generator().manual_seed(seed), dtype=torch.float64
+            )
+        )[0]
+        for direction, rotation in (label, torch.eye(size).double()), ("random", turn):
+            edit = Function(
+                lambda x, _, shift=shift, rotation=rotation: (
+                    x + (shift(x.cpu().double()) @ rotation).to(x)
+                )
+            )
+            cells.append(
+                (
+                    {"direction": direction, "layer": component.layer},
+                    [Target(replace(component, positions=where), edit)],
+                )
+            )
+    settings = {
+        "label": label,
+        "site": site,
+        "positions": where,
+        "train": data_hash([r.example for r in fitting]),
+    }
+    result = ablate_cells(runner, testing, cells, metric, None, seed, None, settings | more)
+    result.provenance["analysis"] = name
+    pairs = result.per_example["value"].to_numpy().reshape(-1, 2, len(testing))
+    for row, (own, control) in enumerate(pairs):
+        for column, value in intervals.paired(own, control).columns("specific").items():
+            result.table.loc[2 * row, column] = value
+    return result

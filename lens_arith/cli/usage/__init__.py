@@ -1,0 +1,1 @@
+"""Every command's flags. Nothing heavy is imported here, so that `--help` is instant."""

@@ -1,0 +1,100 @@
+"""The flags of the single analyses."""
+
+import argparse
+from typing import Any
+
+from lens_arith.cli.usage.flags import Command
+
+
+def add(commands: Any) -> None:
+    c = Command(
+        commands,
+        "evaluate",
+        "analyses:evaluate",
+        "Score a model on examples.",
+        "--model pilot --data test.jsonl --by depth --json",
+    )
+    c.analysis()
+    c.flag("--metric", "accuracy or log_prob", "accuracy")
+    c.many("--ablate-layer", "with --ablate-head, zero a head first", type=int, dest="layers")
+    c.many("--ablate-head", "the head within each --ablate-layer", type=int, dest="heads")
+
+    c = Command(
+        commands,
+        "ablate",
+        "analyses:ablate",
+        "Remove each component, and see what is lost.",
+        "--model pilot --site head --by depth --out runs/ablate",
+    )
+    c.analysis()
+    c.sites("head")
+    c.flag("--method", "zero, mean, position_mean or resample", "mean")
+    c.many(
+        "--reference", "files that means and donors come from (default: the data)", metavar="FILE"
+    )
+    c.flag("--metric", "accuracy, log_prob or kl", "accuracy")
+
+    c = Command(
+        commands,
+        "patch",
+        "analyses:patch",
+        "Patch activations from clean into corrupted runs.",
+        "--model pilot --change operand --site head --out runs/patch",
+    )
+    c.analysis(files=False)
+    c.sites("head")
+    c.flag("--clean", "a file of clean examples", metavar="FILE")
+    c.flag("--corrupted", "a file of corrupted examples, in the same order", metavar="FILE")
+    c.many("--data", "or files of expressions, each to be corrupted by --change", metavar="FILE")
+    c.flag("--change", "operand, operator or parentheses", "operand")
+    c.flag("--metric", "logit_diff, accuracy, log_prob or kl", "logit_diff")
+    c.flag(
+        "--normalize",
+        "rescale from 0 (corrupted) to 1 (clean)",
+        True,
+        action=argparse.BooleanOptionalAction,
+    )
+
+    c = Command(
+        commands,
+        "probe",
+        "analyses:probe",
+        "Fit linear probes, beside their controls.",
+        "--model pilot --label char_depth --out runs/probe",
+    )
+    c.analysis()
+    c.sites("resid_post")
+    c.many("--train", "files to fit on (default: half of the data)", metavar="FILE")
+    c.flag("--label", "the label to read", "char_depth")
+    c.flag("--pool", "mean or last", "mean")
+    c.flag("--kind", "what an integer label is", choices=["class", "quantity"])
+    c.flag(
+        "--untrained", "also probe an untrained model", True, action=argparse.BooleanOptionalAction
+    )
+
+    c = Command(
+        commands,
+        "attention",
+        "analyses:attention",
+        "Draw attention patterns as a page.",
+        '--model pilot --prompt "(3+4)*5=" --out runs/attention',
+    )
+    c.model()
+    c.writes("runs/attention")
+    c.flag("--prompt", "the text; write --prompt=-3+4= if it starts with a dash", required=True)
+    c.many("--layers --layer", "only these layers", type=int)
+    c.many("--heads --head", "only these heads", type=int)
+
+    c = Command(
+        commands,
+        "circuit",
+        "analyses:circuit",
+        "Find a small set of components that does the task.",
+        "--model pilot --share 0.9 --out runs/circuit",
+    )
+    c.analysis(by=False)
+    c.many("--train", "files to search on (default: half of the data)", metavar="FILE")
+    c.many("--site", "the kinds of component (default: head and mlp_out)")
+    c.flag("--share", "how much of the performance to keep", 0.9, type=float)
+    c.flag("--method", "how the others are ablated: zero, mean, position_mean or resample", "mean")
+    c.flag("--metric", "accuracy or log_prob", "accuracy")

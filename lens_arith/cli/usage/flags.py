@@ -1,0 +1,101 @@
+"""A command's parser, and the flags that commands share."""
+
+import argparse
+import re
+from typing import Any
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[0-9_]+", text) or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def natural(text: str) -> int:
+    return 0 if text == "0" else count(text)
+
+
+def position(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
+
+
+class Command:
+    def __init__(self, commands: Any, name: str, handler: str, purpose: str, example: str) -> None:
+        self.parser = commands.add_parser(
+            name,
+            help=purpose,
+            description=purpose,
+            epilog=f"example:\n  lens-arith {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self.parser.set_defaults(handler=handler)
+        self.switch("--json", "print the summary table as a list of records")
+
+    def flag(self, names: str, help: str, default: Any = None, **more: Any) -> None:
+        shown = help if default is None else f"{help} (default: %(default)s)"
+        self.parser.add_argument(*names.split(), help=shown, default=default, **more)
+
+    def switch(self, names: str, help: str) -> None:
+        self.parser.add_argument(*names.split(), help=help, action="store_true")
+
+    def many(self, names: str, help: str, **more: Any) -> None:
+        self.flag(names, help, nargs="+", action="extend", **more)
+
+    def writes(self, default: str | None = None, *, required: bool = False) -> None:
+        self.flag(
+            "--out --output-dir",
+            "the folder for results and report.html",
+            default,
+            required=required,
+            metavar="DIR",
+        )
+        self.switch("--force", "replace what an earlier run left there")
+
+    def device(self) -> None:
+        self.flag("--device", "cpu, cuda, cuda:1, ... (default: cuda if there is one)")
+        self.switch("--gpu-only", "stop if there is no GPU")
+
+    def loading(self) -> None:
+        self.device()
+        self.flag("--dtype", "float32, float16 or bfloat16 (default: float32 on a CPU)")
+        self.flag(
+            "--fp16",
+            "short for --dtype float16",
+            dest="dtype",
+            action="store_const",
+            const="float16",
+        )
+        self.flag("--revision", "a hub model's branch or commit")
+        self.switch("--chat", "put prompts in the model's chat template")
+        self.flag(
+            "--thinking", "with --chat, set Qwen3's thinking", action=argparse.BooleanOptionalAction
+        )
+
+    def model(self) -> None:
+        self.flag("--model --checkpoint", "a shipped model, a checkpoint or a hub id", "pilot")
+        self.loading()
+        self.flag("--eos", "an end token to score after each answer")
+        self.flag("--spacing", "operators that the model knows with a space on each side")
+
+    def analysis(self, *, files: bool = True, by: bool = True) -> None:
+        self.model()
+        self.writes()
+        if files:
+            self.many(
+                "--data", "files of examples (default: generated from --preset)", metavar="FILE"
+            )
+        self.flag("--preset", "the task to generate examples from (default: the model's own)")
+        self.flag("--n", "how many examples to generate", 500, type=count)
+        self.flag("--seed", "the seed", 0, type=natural)
+        if by:
+            self.flag("--by", "a label to group by, such as depth, or answer_token")
+        self.flag("--batch-size", "examples in a batch (default: chosen to fit)", type=count)
+
+    def sites(self, default: str) -> None:
+        self.flag("--site", "head, neuron, resid_post, ...", default)
+        self.many("--layers --layer --ablate-layer", "only these layers", type=int)
+        self.many("--heads --head --ablate-head", "only these heads", type=int)
+        self.many("--neurons", "only these neurons", type=int)
+        self.many("--positions", "token indices, span names or answer", type=position)
+        self.switch("--per-position", "one row for each position")
