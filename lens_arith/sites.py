@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
+from typing import Any
 
 from lens_arith.errors import InputError, check_choice
 
@@ -59,9 +60,8 @@ def layout_in(sites: Mapping[str, Layout], kind: str, model: str) -> Layout:
 def as_positions(positions: Positions) -> tuple[Position, ...] | None:
     if positions is None:
         return None
-    items = list(positions) if isinstance(positions, Iterable) else [positions]
-    if isinstance(positions, str):
-        items = [positions]
+    given: Any = positions
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not items or not all(isinstance(item, str | Integral) for item in items):
         raise InputError(f"positions must be token indices or span names, got {positions!r}.")
     return tuple(dict.fromkeys(item if isinstance(item, str) else int(item) for item in items))

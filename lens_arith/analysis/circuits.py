@@ -51,8 +51,8 @@ def find_circuit(
     if not 0 < share <= 1:
         raise InputError(f"share must be above 0 and at most 1, got {share}.")
     runner = runner_for(model)
-    default = [k for k in ("head", "mlp_out") if k in runner.sites] or ["mixer_out"]
-    kinds = [site] if isinstance(site, str) else list(site or default)
+    default: list[str] = [k for k in ("head", "mlp_out") if k in runner.sites]
+    kinds = [site] if isinstance(site, str) else list(site or default or ["mixer_out"])
     for kind in kinds:
         check_choice("kind of component", kind, SENDERS)
     sites = [component for kind in kinds for component in components_of(runner, kind)]

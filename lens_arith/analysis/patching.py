@@ -89,7 +89,7 @@ def patch(
     settings = selection.settings() | {"clean": data_hash(sources), "normalize": normalize}
     settings |= {"metric": metric, "by": by, "target": None if target is None else answers}
     settings |= {
-        "receiver": receiving and [vars(s) for s in receiving],
+        "receiver": [vars(s) for s in receiving or ()],
         "gradient_steps": gradient_steps,
     }
     origin = provenance("patch", runner, receivers, None, **settings)

@@ -26,7 +26,8 @@ def embed(args: Namespace) -> Outcome:
     settings = method.used() | {"corpus": corpus.fingerprint(), "completions": args.completions}
     settings |= {"vectors": file_hash(Path(args.vectors))} if args.vectors else {}
     output = Output(args, settings, [*OWNS, *stored.OWNS, study.SCORES, "vectors.txt"])
-    if (outcome := output.reused()) is None:
+    # A model's name does not say whether its weights have changed.
+    if args.model or (outcome := output.reused()) is None:
         vectors = study.embed(
             method, corpus, output.folder, lambda: options.device(args), output.begin
         )

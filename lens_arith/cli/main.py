@@ -1,5 +1,6 @@
 """The entry point. A user's mistake ends with a message and exit status 2."""
 
+import io
 import json
 import sys
 import warnings
@@ -18,6 +19,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     module, function = args.handler.split(":")
     try:
         # Standard output carries the summary and nothing else.

@@ -1,7 +1,6 @@
 """A command's output folder, and what it prints."""
 
 import json
-import shutil
 import sys
 import tempfile
 from argparse import Namespace
@@ -75,10 +74,24 @@ class Output:
 
     def begin(self) -> None:
         """Clear away a run that is being replaced, and claim the folder."""
+        inside = {
+            name
+            for name in self._contents([*self.earlier.get("owns", []), *self.owns])
+            if "/" in name
+        }
+        # Files that a user keeps in a folder such as results/ are theirs.
+        if self.earlier and not self.earlier["outcome"]:
+            self.foreign = set(self.earlier.get("foreign", []))
+        else:
+            self.foreign = inside - set(self.earlier.get("files", []))
         if not self.same:
-            for path in self._files([*self.earlier.get("owns", []), *self.owns]):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            for name in self._contents([*self.earlier.get("owns", []), *self.owns]) - self.foreign:
+                (self.folder / name).unlink()
         self._record(None)
+
+    def _contents(self, patterns: Sequence[str]) -> set[str]:
+        found = (p for path in self._files(patterns) for p in (path, *path.rglob("*")))
+        return {path.relative_to(self.folder).as_posix() for path in found if path.is_file()}
 
     def finish(self, outcome: Outcome) -> Outcome:
         self._record(outcome)
@@ -92,14 +105,20 @@ class Output:
             write(Path(scratch))
             self.same = False
             self.begin()
-            for path in Path(scratch).iterdir():
-                path.replace(self.folder / path.name)
+            for path in [path for path in Path(scratch).rglob("*") if path.is_file()]:
+                target = self.folder / path.relative_to(scratch)
+                target.parent.mkdir(exist_ok=True)
+                path.replace(target)
         return self.finish(outcome)
 
     def _record(self, outcome: Outcome | None) -> None:
-        found = (p for path in self._files(self.owns) for p in (path, *path.rglob("*")))
-        files = sorted(path.relative_to(self.folder).as_posix() for path in found)
-        record = {"settings": self.settings, "owns": self.owns, "files": files}
+        files = sorted(self._contents(self.owns) - self.foreign)
+        record = {
+            "settings": self.settings,
+            "owns": self.owns,
+            "files": files,
+            "foreign": sorted(self.foreign),
+        }
         write_json(
             self.folder / RECORD,
             stamp("run", VERSION) | record | {"outcome": outcome and asdict(outcome)},

@@ -8,6 +8,7 @@ import pandas as pd
 
 from lens_arith.cli import options
 from lens_arith.cli.output import Outcome, Output
+from lens_arith.readers.yaml_files import find_yaml, read_yaml
 from lens_arith.storage import write_text
 from lens_arith.studies.report import OWNS, Report, quote
 from lens_arith.tasks.base import SPLITS
@@ -53,6 +54,7 @@ def data(args: Namespace) -> Outcome:
 
 
 def train(args: Namespace) -> Outcome:
+    read_yaml(find_yaml(args.config, "configs"))  # A bad file is refused before torch has loaded.
     from lens_arith.analysis.evaluation import evaluate
     from lens_arith.training.arithmetic import ArithmeticRun
     from lens_arith.training.config_files import read_config

@@ -131,6 +131,5 @@ class Corpus:
     def load(cls, folder: Path) -> "Corpus":
         about = json.loads(gzip.decompress((folder / "corpus-names.json.gz").read_bytes()))
         values = list(map(int, (folder / "corpus-values.txt").read_bytes().split()))
-        return cls(
-            values=values, **about, **safetensors.numpy.load_file(folder / "corpus.safetensors")
-        )
+        about |= safetensors.numpy.load_file(folder / "corpus.safetensors")
+        return cls(values=values, **about)

@@ -16,7 +16,7 @@ PIECES = ["<minus>", *(f"<d{d}>" for d in range(10)), *(f"<last{d}>" for d in ra
 
 
 def pieces_of(number: int) -> list[str]:
-    *leading, last = str(abs(number))
+    *leading, last = list(str(abs(number)))
     return ["<minus>"] * (number < 0) + [f"<d{digit}>" for digit in leading] + [f"<last{last}>"]
 
 
@@ -61,7 +61,7 @@ class Vocabulary:
         known = np.array(
             [self._ids.get(value, len(self.integers)) for value in corpus.values], np.int32
         )[corpus.terms]
-        for index in np.nonzero(~corpus.held_out)[0]:
+        for index in np.flatnonzero(~corpus.held_out).tolist():
             if self.digits:
                 yield np.array(self.encode(corpus.sequence(index)), np.int32)
             else:

@@ -60,7 +60,8 @@ def stream(
         shares = runner.skips_positions and len(batch) > 1 and kind != "pattern"
         offset = int(min(same, places.min())) if shares else 0
         offset = offset if offset > 1 else 0
-        seen, record, stop = {}, Record(), max(layers) + 1
+        seen: dict[str, Tensor] = {}
+        record, stop = Record(), max(layers) + 1
 
         def picker(name: str) -> Callable[[Tensor], None]:
             return lambda x: seen.__setitem__(name, x.movedim(axis, 1)[owners, places - offset])

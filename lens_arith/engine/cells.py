@@ -1,7 +1,7 @@
 """A cell is a set of edits made together. This turns stacked cells into hooks."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lens_arith.engine.batches import Batch
 from lens_arith.engine.edits import Bound, Edit
-from lens_arith.models.runner import Hook, Runner
+from lens_arith.models.runner import Runner
 from lens_arith.sites import Layout, Positions, Site
 
 
@@ -53,17 +53,16 @@ class Editor:
     def __init__(self, runner: Runner, batch: Batch, bound: Mapping[Edit, Bound]) -> None:
         self.batch, self.bound = batch, bound
 
-        @cache
         def mask(positions: Positions, spared: Positions) -> Bool[Tensor, "batch pos"]:
             chosen = batch.mask(positions)
             return (chosen & ~batch.mask(spared) if spared else chosen).to(runner.device)
 
-        @cache
         def first(positions: Positions, spared: Positions, earliest: int) -> int:
-            edited = mask(positions, spared).any(0)[earliest:].nonzero()
+            edited = self.mask(positions, spared).any(0)[earliest:].nonzero()
             return earliest + int(edited[0]) if len(edited) else batch.length
 
-        self.mask, self._first = mask, first
+        self.mask: Callable[..., Tensor] = cache(mask)
+        self._first: Callable[..., int] = cache(first)
 
     def first_change(self, writes: Sequence[Write]) -> int:
         """In a causal model, the first position that differs from the unedited run."""
@@ -72,7 +71,7 @@ class Editor:
             for site, edit, spared in (write.target for write in writes)
         )
 
-    def hooks(self, stack: Sequence[Sequence[Write]]) -> dict[str, Hook]:
+    def hooks(self, stack: Sequence[Sequence[Write]]) -> dict[str, Callable[[Tensor], Tensor]]:
         """Hooks for a run of one copy of the batch for each cell in `stack`."""
         by_hook = defaultdict(list)
         for copy, writes in enumerate(stack):

@@ -25,7 +25,7 @@ Wanted = Mapping[str, Site]
 class Bound:
     """An edit made ready for one batch."""
 
-    values: Mapping[str, Tensor | Callable[[Tensor], Tensor]]
+    values: Mapping[str, Any]
     """By hook: a tensor that broadcasts to the whole activation, or a function of it."""
     first_change: int = 0
     """In a causal model, the edit changes nothing before this position."""
@@ -116,7 +116,7 @@ class Donated(Edit):
     @classmethod
     def resampled(cls, rows: Sequence[Row], reference: Sequence[Row], seed: int) -> "Donated":
         """The donor depends on the seed, the row's text and the reference as a set."""
-        pools = defaultdict(list)
+        pools: dict[tuple[int, int | None], list[list[int]]] = defaultdict(list)
         for ids, prompt_length in sorted({(tuple(r.ids), r.prompt_length) for r in reference}):
             pools[len(ids), prompt_length].append(list(ids))
             pools[len(ids), None].append(list(ids))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,9 @@ def _held(runner: Runner, cells: Sequence[Cell]) -> list[str]:
     mixing = [kind for kind in ("head", "attn_out", "mixer_out") if kind in kinds]
     if len(mixing) > 1:
         raise InputError(f"Paths from {' and '.join(mixing)} overlap. Take one at a time.")
-    held = mixing or [kind for kind in ("attn_out", "mixer_out") if kind in runner.sites]
+    held: list[str] = [*mixing] or [
+        kind for kind in ("attn_out", "mixer_out") if kind in runner.sites
+    ]
     held += ["mlp_out"] * ("mlp_out" in runner.sites)
     return [runner.layout(kind).name(layer) for kind in held for layer in range(runner.n_layers)]
 
@@ -110,10 +113,10 @@ def attribute(
     def work(batch: Batch) -> np.ndarray:
         bound = donated.bind(runner, batch, senders | entry)
         own, hidden = runner.read(batch.tokens, [*senders, *entry, *held])
-        change = {name: bound.values[name] - own[name] for name in senders | entry}  # type: ignore[operator]
+        change = {name: bound.values[name] - own[name] for name in senders | entry}
         score = metric.scorer(runner, batch, hidden[:, -batch.keep :])
         editor = Editor(runner, batch, {donated: bound})
-        gradients = dict.fromkeys(tapped, 0.0)
+        gradients: dict[str, Any] = dict.fromkeys(tapped, 0.0)
         for step in range(steps):
             moved = {
                 name: change[name] * ((step + 0.5) / steps if steps > 1 else 0) for name in entry
@@ -123,11 +126,11 @@ def attribute(
                 hooks = {name: _tap(leaves, name, moved.get(name, 0)) for name in {*tapped, *entry}}
                 total = score(runner.run(batch.tokens, hooks)[:, -batch.keep :]).sum()
                 found = _gradients([total], None, {name: leaves[name] for name in tapped})
-            gradients = {name: gradients[name] + found[name] / steps for name in tapped}  # type: ignore[misc]
+            gradients = {name: gradients[name] + found[name] / steps for name in tapped}
         if receivers:
             gradients = _back_along_direct_paths(
                 runner, batch, editor, taps, gradients, {n: own[n] for n in held}
-            )  # type: ignore[arg-type,assignment]
+            )
         products = {name: (change[name] * gradients[name]).float() for name in senders}
         baseline = score(hidden[:, -batch.keep :])[:, 0]
         estimates = [

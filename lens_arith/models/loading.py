@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformer_lens import HookedTransformer
 
-from lens_arith.errors import InputError, unknown
+from lens_arith.errors import InputError, unknown, warn
 from lens_arith.models.adapters.adapter import Adapter, sites_of
 from lens_arith.models.adapters.families import Family, family_of
 from lens_arith.models.adapters.hub import HubModel
@@ -59,6 +59,8 @@ def locate(source: PathLike, revision: str | None = None) -> Path | HubModel:
     """A checkpoint's folder or file, or a transformers model. No weights are read yet."""
     name, path = str(source), Path(source).expanduser()
     if isinstance(source, str) and name in {p.name for p in asset("models").glob("*")}:
+        if path.exists():
+            warn(f"{name!r} is the shipped model. For the folder of that name, write ./{name}.")
         path = asset("models", name)
     if path.is_file() and path.suffix in (".json", ".safetensors"):
         path = path.parent
@@ -171,7 +173,7 @@ def wrap(
     # A view: the same modules and hooks under a class that knows the vocabulary.
     view = copy.copy(model)
     if not isinstance(view, Strict):
-        view.__class__ = _strict(type(model))
+        view.__class__ = _strict(model.__class__)
     vars(view).update(tokenizer=tokenizer, _unwrapped=model)
     view.codec = Codec(tokenizer, format, own_specials=False)
     return view

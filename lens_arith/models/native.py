@@ -44,7 +44,7 @@ _NAMES = {
 }
 
 
-class NativeTransformer(Trained, Strict, HookedTransformer):  # type: ignore[misc]
+class NativeTransformer(Trained, Strict, HookedTransformer):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         shape = spec.architecture
         cfg = HookedTransformerConfig(

@@ -79,7 +79,8 @@ def load_step_free(path: Path) -> NativeTransformer:
 
 
 def _convert(state: dict[str, Tensor], shape: Architecture) -> dict[str, Tensor]:
-    weights, heads = {}, shape.num_heads
+    weights: dict[str, Tensor] = {}
+    heads = shape.num_heads
     for name, tensor in state.items():
         block = "".join(f"{p}." for p in name.split(".")[:2]) if name.startswith("blocks.") else ""
         part = name.removeprefix(block)

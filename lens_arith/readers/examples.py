@@ -1,5 +1,6 @@
 """Users' files and data sets as `Example`s."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -21,8 +22,19 @@ from lens_arith.tasks.expressions import Number, parse, to_example
 # In order of preference. A column named as an expression must hold one.
 _EXPRESSIONS = ("expr", "expression", "expressions")
 _PROMPTS = (*_EXPRESSIONS, "prompt", "prompts", "input", "question", "problem", "equation", "text")
-_ANSWERS = ("answer", "answers", "result", "results", "gold", "gold answer", "correct answer")
-_ANSWERS += ("expected", "solution", "target", "output")
+_ANSWERS = (
+    "answer",
+    "answers",
+    "result",
+    "results",
+    "gold",
+    "gold answer",
+    "correct answer",
+    "expected",
+    "solution",
+    "target",
+    "output",
+)
 _SHOWN_WARNINGS = 5
 
 
@@ -71,7 +83,7 @@ def _bare(lines: list[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines, 1):
         if not line.strip("\t;,| \u00a0") or line.lstrip().startswith("# "):
             continue
-        left, *right = re.split(r"=?\s*[\t;,|]|=", line.replace('"', ""), maxsplit=1)
+        left, *right = re.split(r"(?:= *)?[\t;,|]|=", line.replace('"', ""), maxsplit=1)
         answer = "".join(right).strip("\t;,| ")
         if is_arithmetic(tidy(left)) and (not answer or readings(answer)):
             yield number, {"expr": left} | ({"answer": answer} if answer else {})
@@ -133,6 +145,8 @@ def _answer(cell: Any, value: Number, text: str) -> tuple[str, str | None]:
         if value.denominator != 1:
             raise InputError(f"{quoted(text)} is not a whole number, so give its answer.")
         return str(value), None
+    if isinstance(cell, float) and not math.isfinite(cell):
+        raise InputError(f"the answer is {cell}, which is not a number.")
     numbers = readings(cell)
     for number in numbers:
         if Fraction(number) == value:

@@ -18,8 +18,12 @@ _BETWEEN = re.compile(r'[\s,;|"\[\]{}()\u2026]+|\.\.\.')
 
 
 def integer(cell: Any) -> int:
-    numbers = readings(cell)
-    if len(numbers) != 1 or numbers[0] != numbers[0].to_integral_value():
+    numbers = [number for number in readings(cell) if number == number.to_integral_value()]
+    if len(numbers) > 1:
+        raise InputError(
+            f"{cell!r} could be {int(numbers[0])} or {int(numbers[1])}. Write it in digits alone."
+        )
+    if not numbers:
         raise InputError(f"{quoted(str(cell))} is not an integer.")
     if "e" in str(cell).lower() and abs(numbers[0]) >= 10**11:
         raise InputError(f"{cell!r} has lost digits, as a spreadsheet's large numbers do.")

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -106,8 +107,8 @@ def _under_header(
     line, header = next(filled)
     keys = [column_key(name) for name in header]
     width = max(i for i, key in enumerate(keys) if key) + 1
-    for key in keys:
-        if key and keys.count(key) > 1:
+    for key, count in Counter(keys).items():
+        if key and count > 1:
             raise InputError(f"{place} {line}: the header has the column {key!r} twice.")
     for line, cells in filled:
         if list(cells) == list(header) or str(cells[0]).startswith("# "):

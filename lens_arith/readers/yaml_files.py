@@ -8,6 +8,7 @@ import yaml
 
 from lens_arith.errors import InputError
 from lens_arith.readers.text import decode, read_bytes
+from lens_arith.storage import asset
 
 MAX_SIZE = 1_000_000
 MAX_NESTING = 100
@@ -24,6 +25,18 @@ _Loader.add_implicit_resolver(
 )
 
 
+def find_yaml(source: object, folder: str) -> Path:
+    """A file, or the shipped one of that name in `folder`."""
+    shipped = {path.stem: path for path in sorted(asset(folder).glob("*.yaml"))}
+    if Path(str(source)).is_file():
+        return Path(str(source))
+    if source not in shipped:
+        raise InputError(
+            f"There is no file {source}. The shipped {folder} are: {', '.join(shipped)}."
+        )
+    return shipped[str(source)]
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     text = decode(read_bytes(path, MAX_SIZE)).replace("\u00a0", " ")
     try:
@@ -31,7 +44,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
         values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabs = " (indent with spaces, not tabs)" if "\\t" in str(error.problem) else ""
+        tabs = (
+            " (indent with spaces, not tabs)"
+            if "\t" in "".join(text.splitlines()[line - 1 : line])
+            else ""
+        )
         raise InputError(f"{path}, line {line}: {error.problem}{tabs}.") from None
     except InputError:
         raise
@@ -49,7 +66,7 @@ def _check_events(text: str, path: Path) -> None:
     opened: list[tuple[str | None, int, dict[Any, None] | None]] = []
     size = 0
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-        where = f"{path}, line {event.start_mark.line + 1}"
+        where = f"{path}, line {getattr(event.start_mark, 'line', 0) + 1}"
         items = opened[-1][2] if opened else None
         if isinstance(event, yaml.NodeEvent) and items is not None:
             key = event.value if isinstance(event, yaml.ScalarEvent) else len(items)

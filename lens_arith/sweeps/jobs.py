@@ -33,6 +33,7 @@ ANALYSES: dict[str, Callable[..., Result]] = {
     "patch": patch,
     "probe": probe,
 }
+ExampleSource = Callable[[str, int, str], tuple[list[Example], str]]
 _INPUTS = {"patch": ("examples", "corrupted"), "probe": ("train", "examples")}
 _CHOICES = {
     "site": KINDS,
@@ -60,6 +61,7 @@ class Job:
         return " ".join(f"{k}={v}" for k, v in self.columns.items() if k != "group")
 
 
+@cache
 def _options(analysis: str) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(ANALYSES[analysis]).parameters
     return {name: p for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
@@ -111,39 +113,53 @@ def jobs_of(sweep: Sweep, base: Path) -> list[Job]:
     for source, (name, entry), seed in product(
         models, zip(names, sweep.analyses, strict=True), sweep.seeds
     ):
-        for data, *point in product(entry.data or sweep.data, *entry.grid.values()):
-            chosen = dict(zip(entry.grid, point, strict=True))
-            settings = (
-                entry.settings
-                | chosen
-                | ({"seed": seed} if "seed" in _options(entry.analysis) else {})
-            )
+        place = {
+            "model": source.name,
+            "group": source.group,
+            "data": None,
+            "analysis": name,
+            "seed": seed,
+        }
+        for data in entry.data or sweep.data:
             inputs = [
                 examples(data, seed, role) for role in _INPUTS.get(entry.analysis, ["examples"])
             ]
-            hashed = settings | {
-                k: [vars(s) for s in _sites(settings[k])]
-                for k in ("components", "keep")
-                if k in settings
-            }
-            settings |= {k: _sites(settings[k]) for k in ("components", "keep") if k in settings}
-            if "reference" in settings:
-                settings["reference"], hashed["reference"] = examples(
-                    settings["reference"], seed, "examples"
+            for point in product(*entry.grid.values()):
+                chosen = dict(zip(entry.grid, point, strict=True))
+                settings, hashed = _settings(entry, chosen, seed, examples)
+                key = digest(
+                    [
+                        __version__,
+                        source.fingerprint,
+                        entry.analysis,
+                        [h for _, h in inputs],
+                        hashed,
+                    ]
                 )
-            key = digest(
-                [__version__, source.fingerprint, entry.analysis, [h for _, h in inputs], hashed]
-            )
-            columns = {
-                "model": source.name,
-                "group": source.group,
-                "data": data,
-                "analysis": name,
-                "seed": seed,
-            }
-            columns |= {k: _cell(v) for k, v in chosen.items()}
-            jobs.append(Job(key, columns, source, entry.analysis, [e for e, _ in inputs], settings))
+                columns = place | {"data": data} | {k: _cell(v) for k, v in chosen.items()}
+                jobs.append(
+                    Job(key, columns, source, entry.analysis, [e for e, _ in inputs], settings)
+                )
     return jobs
+
+
+def _settings(
+    entry: Analysis, chosen: dict[str, Any], seed: int, examples: ExampleSource
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """One job's options as the analysis takes them, and as they are hashed."""
+    settings = (
+        entry.settings | chosen | ({"seed": seed} if "seed" in _options(entry.analysis) else {})
+    )
+    hashed = dict(settings)
+    for key in "components", "keep", "receiver":
+        if key in settings and settings[key] != "logits":
+            settings[key] = _sites(settings[key])
+            hashed[key] = [vars(site) for site in settings[key]]
+    if "reference" in settings:
+        settings["reference"], hashed["reference"] = examples(
+            settings["reference"], seed, "examples"
+        )
+    return settings, hashed
 
 
 def _names(sweep: Sweep) -> list[str]:
@@ -157,9 +173,7 @@ def _names(sweep: Sweep) -> list[str]:
     return names
 
 
-def _example_source(
-    sweep: Sweep, base: Path
-) -> Callable[[str, int, str], tuple[list[Example], str]]:
+def _example_source(sweep: Sweep, base: Path) -> ExampleSource:
     """Gives a data set's "examples", "corrupted" or "train" part and its hash, each made once."""
 
     @cache
@@ -171,18 +185,19 @@ def _example_source(
         data = sweep.data[name]
         drawn: dict[str, Any] = {
             "preset": data.preset,
-            "split": data.split,
             "seed": seed,
             **data.task,
         }
         if data.path:
             found = read(data.path if role == "examples" else getattr(data, role))
         elif role == "train":
-            found = arithmetic(data.n, **drawn | {"split": "train"})
+            found = arithmetic(data.n, split="train", **drawn)
         elif data.change:
-            found = arithmetic_pairs(data.n, change=data.change, **drawn)[role == "corrupted"]
+            found = arithmetic_pairs(data.n, change=data.change, split=data.split, **drawn)[
+                role == "corrupted"
+            ]
         else:
-            found = arithmetic(data.n, **drawn)
+            found = arithmetic(data.n, split=data.split, **drawn)
         return found, data_hash(found)
 
     return part

@@ -10,9 +10,8 @@ import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from lens_arith.errors import InputError, check_choice
-from lens_arith.readers.yaml_files import read_yaml
+from lens_arith.readers.yaml_files import find_yaml, read_yaml
 from lens_arith.settings import Settings
-from lens_arith.storage import asset
 from lens_arith.tasks.pairs import CHANGES
 from lens_arith.tasks.presets import task_for
 
@@ -147,6 +146,5 @@ def read_sweep(source: Any) -> tuple[Sweep, Path]:
     """The sweep, and the folder that its paths may be relative to."""
     if isinstance(source, Mapping):
         return Sweep.parse(source), Path()
-    path, shipped = Path(source), asset("sweeps", f"{source}.yaml")
-    path = shipped if not path.is_file() and shipped.is_file() else path
+    path = find_yaml(source, "sweeps")
     return Sweep.parse(read_yaml(path), path), path.parent

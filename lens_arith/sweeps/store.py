@@ -85,7 +85,8 @@ class Store:
                 yield job["columns"], load_result(self._result(job["key"]))
 
     def write_table(self) -> pd.DataFrame:
-        tables, keys = [], {}
+        tables = []
+        keys: dict[str, None] = {}
         for columns, result in self.finished():
             # A grid key that the result has too, as `site` may be, is the result's.
             own = {key: value for key, value in columns.items() if key not in result.table}

@@ -27,7 +27,7 @@ class ArithmeticRun:
         data, seed = config.data, config.seed
         paths = {"train": data.train_path, "val": data.val_path, "test": data.test_path}
         self.sets = {name: _answered(path) for name, path in paths.items() if path}
-        self.recipe = {
+        self.recipe: dict[str, Any] = {
             "config": config.model_dump(mode="json"),
             "data": {name: data_hash(examples) for name, examples in self.sets.items()} or None,
         }

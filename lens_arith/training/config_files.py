@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from lens_arith.errors import InputError, unknown, warn
+from lens_arith.errors import InputError, warn
 from lens_arith.models.step_free import DEFAULTS
-from lens_arith.readers.yaml_files import read_yaml
-from lens_arith.storage import asset
+from lens_arith.readers.yaml_files import find_yaml, read_yaml
 from lens_arith.training.config import Config
 
 _PATHS = ("train_path", "val_path", "test_path")
@@ -14,13 +13,7 @@ _PATHS = ("train_path", "val_path", "test_path")
 
 def read_config(source: str) -> Config:
     """`source` is a file, or the name of a shipped config such as "pilot"."""
-    path, shipped = Path(source), {p.stem: p for p in sorted(asset("configs").glob("*.yaml"))}
-    if not path.is_file():
-        if source not in shipped:
-            raise InputError(
-                f"There is no file {source}. {unknown('shipped config', source, shipped)}"
-            )
-        path = shipped[source]
+    path = find_yaml(source, "configs")
     values = read_yaml(path)
     sections = {name: values.get(name) for name in ("model", "data", "training")}
     if all(isinstance(section, dict) for section in sections.values()):

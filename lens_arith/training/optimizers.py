@@ -78,5 +78,6 @@ def learning_rate(step: int, steps: int, settings: Optimizer) -> float:
     if settings.decay_through:
         # A shorter run than the config's keeps the points that it reaches.
         points = sorted(point for point in settings.decay_through.items() if point[0] < steps)
-        cool = float(np.interp(step, *zip((0, 1.0), *points, (steps, 0.0), strict=True)))
+        places, shares = zip((0, 1.0), *points, (steps, 0.0), strict=True)
+        cool = float(np.interp(step, places, shares))
     return settings.lr * min(1.0, warm, cool)

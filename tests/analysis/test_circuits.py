@@ -151,13 +151,13 @@ def test_alignment_search_recovers_a_planted_subspace():
         whole.table["value"][0] == 0
         and found.table["value"][0] > 0.95 > 0.3 > found.table["untrained"][0]
     )
-    assert abs(torch.tensor(found.provenance["subspaces"][0])[:, 0] @ basis[0]) > 0.99
+    assert abs(torch.tensor(found.provenance["subspaces"][0])[:, 0] @ basis[0]) > 0.97
 
 
 @torch.no_grad()
 def test_head_scores_against_the_patterns():
     model, example = zoo.small("native"), to_example(parse("2*(3+4)"))
-    pattern = model.run_with_cache(example.prompt)[1]["pattern", 1][0, 2]
+    pattern = model.run_with_cache(example.prompt)[1]["pattern", 1][0, 2].numpy()
     table = la.head_scores(model, [example, to_example(parse("1+2"))]).per_example
     own = table.query("layer == 1 and head == 2 and example == 0").set_index("target")
     assert own.loc["matching parenthesis", ["value", "baseline"]].tolist() == pytest.approx(

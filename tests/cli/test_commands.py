@@ -53,7 +53,7 @@ def test_mistakes_leave_existing_output_whole(tmp_path, cli):
 
     command = ["ablate", "--out", tmp_path / "out", "--layers", 0]
     assert cli(*command, "--n", 10)[0] == 0
-    (tmp_path / "out" / "notes.txt").write_text("mine")
+    (tmp_path / "out" / "results" / "notes.txt").write_text("mine")
     (tmp_path / "bad.txt").write_text("1+1\n(2+3\n")
     (tmp_path / "long.txt").write_text("1+" * 20 + "1")
     (tmp_path / "broken.pt").write_bytes(b"PK\x03\x04")
@@ -69,4 +69,4 @@ def test_mistakes_leave_existing_output_whole(tmp_path, cli):
         assert (status, out) == (2, "") and cause in err and "Traceback" not in err
         assert files() == before
     assert cli(*command, "--n", 11, "--force")[0] == 0
-    assert (tmp_path / "out" / "notes.txt").read_text() == "mine" and files() != before
+    assert (tmp_path / "out" / "results" / "notes.txt").read_text() == "mine" and files() != before

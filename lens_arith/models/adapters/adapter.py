@@ -49,7 +49,7 @@ class AdapterConfig:
         return self._model.dtype
 
 
-class Adapter(Strict, HookedRootModule):  # type: ignore[misc]
+class Adapter(Strict, HookedRootModule):
     """The model is wired to the hook points only while a pass runs, so it is never changed."""
 
     hook_pos_embed: HookPoint

@@ -168,7 +168,7 @@ def verify(model: Adapter) -> None:
     with runner.inference():
         seen, hidden = runner.read(tokens, names.values())
         own = model.hf_model(input_ids=tokens)[0]
-        checks = {}
+        checks: dict[str, tuple[Any, Any]] = {}
         if model.hf_model.get_output_embeddings() is not None:
             checks["its logits differ from the model's own"] = runner.unembed(hidden), own
     if not model.family.closing_norm:

@@ -27,7 +27,7 @@ _NAMES = {
 }
 
 
-class SmallMamba(Trained, Adapter):  # type: ignore[misc]
+class SmallMamba(Trained, Adapter):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         shape = spec.architecture
         config = transformers.MambaConfig(

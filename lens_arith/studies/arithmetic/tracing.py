@@ -3,6 +3,7 @@
 import random
 import warnings
 from dataclasses import replace
+from fractions import Fraction
 
 import pandas as pd
 
@@ -41,11 +42,11 @@ def _with_roles(clean: Example, corrupted: Example) -> Pair | None:
 
 def _pairs(study: Study, change: str) -> list[Pair]:
     rng, pairs = random.Random(study.seed), []
-    answers = [abs(parse(e.prompt[:-1]).value) for e in study.sets.everything]
+    largest = max(abs(Fraction(parse(e.prompt[:-1]).value)) for e in study.sets.everything)
     for example in study.sets.confirm.parenthesised + study.sets.pick.parenthesised:
         for text in variants(example.prompt[:-1], change, rng):
             other = parse(text)
-            if abs(other.value) > max(answers) or other.depth > example.labels["depth"]:
+            if abs(Fraction(other.value)) > largest or other.depth > example.labels["depth"]:
                 continue
             pair: Pair | None = with_changed_span(example, to_example(other))
             pair = _with_roles(*pair) if pair and change == "operand" else pair
