@@ -14,6 +14,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from operator import attrgetter
@@ -215,16 +216,15 @@ def patching_rows(args: argparse.Namespace, name: str, rate: float) -> None:
     from transformer_lens import HookedTransformer
 
     model, hooked, traced = load(name, args.device), None, None
-    if name != "Mamba":
-        try:
+    if name in ("distilgpt2", "pythia-70m"):  # HookedTransformer has no SmolLM2 and no Mamba.
+        source = MODELS[name][0]
+        with redirect_stdout(sys.stderr):
             hooked = HookedTransformer.from_pretrained_no_processing(
-                {"distilgpt2": name}.get(name, MODELS[name][0]),
+                source.removeprefix("distilbert/"),
                 hf_model=la.unwrap(model),
-                tokenizer=transformers.AutoTokenizer.from_pretrained(MODELS[name][0]),
+                tokenizer=transformers.AutoTokenizer.from_pretrained(source),
                 device=args.device,
             )
-        except ValueError as error:
-            print(f"TransformerLens cannot load {name}: {str(error)[:80]}", file=sys.stderr)
     if find_spec("nnsight") and name != "SmolLM2":
         from nnsight import NNsight
 

@@ -1,7 +1,12 @@
-"""`embed`, and the commands that use what it wrote."""
+"""`embed`, and the commands that use what it wrote.
+
+The study is imported late: it takes seconds, which a single query or a bad file need not wait.
+"""
 
 from argparse import Namespace
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -14,8 +19,6 @@ from lens_arith.embeddings.vectors import load_embeddings
 from lens_arith.errors import InputError
 from lens_arith.readers.sequences import read_labels, read_questions, terms_of
 from lens_arith.storage import file_hash, stamp, write_json
-from lens_arith.studies.integers import study, uses
-from lens_arith.studies.report import OWNS
 
 
 def embed(args: Namespace) -> Outcome:
@@ -23,6 +26,9 @@ def embed(args: Namespace) -> Outcome:
         Method.parse(options.given(args, *Method.model_fields)),
         Corpus.read(args.corpus),
     )
+    from lens_arith.studies.integers import study
+    from lens_arith.studies.report import OWNS
+
     settings = method.used() | {"corpus": corpus.fingerprint(), "completions": args.completions}
     settings |= {"vectors": file_hash(Path(args.vectors))} if args.vectors else {}
     output = Output(args, settings, [*OWNS, *stored.OWNS, study.SCORES, "vectors.txt"])
@@ -44,6 +50,10 @@ def embed(args: Namespace) -> Outcome:
     return outcome
 
 
+def _uses() -> Any:
+    return import_module("lens_arith.studies.integers.uses")
+
+
 def _given(args: Namespace) -> list[int]:
     if bool(args.integers) == bool(args.file):
         raise InputError("Give either integers or --file.")
@@ -63,7 +73,7 @@ def _listing(records: list[dict]) -> Outcome:
 def neighbours(args: Namespace) -> Outcome:
     vectors = load_embeddings(args.run)
     if not args.integers:
-        return Outcome.of(uses.grow_sets(vectors, args.k))
+        return Outcome.of(_uses().grow_sets(vectors, args.k))
     found = vectors.neighbours(terms_of(" ".join(args.integers)), k=args.k)
     return _listing([{"integer": value, "score": round(score, 4)} for value, score in found])
 
@@ -72,7 +82,7 @@ def complete(args: Namespace) -> Outcome:
     terms, vectors = _given(args), load_embeddings(args.run)
     if args.file:
         return Outcome.of(
-            uses.score_completions(
+            _uses().score_completions(
                 vectors, read_questions(Path(args.file), analogies=False), args.k
             )
         )
@@ -89,7 +99,7 @@ def analogy(args: Namespace) -> Outcome:
     terms, vectors = _given(args), load_embeddings(args.run)
     if args.file:
         return Outcome.of(
-            uses.score_analogies(vectors, read_questions(Path(args.file), analogies=True))
+            _uses().score_analogies(vectors, read_questions(Path(args.file), analogies=True))
         )
     if len(terms) != 3:
         raise InputError(f"An analogy takes three integers, got {len(terms)}.")
@@ -109,15 +119,18 @@ def classify(args: Namespace) -> Outcome:
         raise InputError("Give either --keywords or --labels.")
     vectors = load_embeddings(args.run)
     if args.labels:
-        return Outcome.of(uses.classify(vectors, {args.labels: read_labels(Path(args.labels))}))
+        return Outcome.of(_uses().classify(vectors, {args.labels: read_labels(Path(args.labels))}))
     return Outcome.of(
-        uses.classify(
-            vectors, {word: uses.keyword_labels(vectors._corpus, word) for word in args.keywords}
+        _uses().classify(
+            vectors, {word: _uses().keyword_labels(vectors._corpus, word) for word in args.keywords}
         )
     )
 
 
 def compare(args: Namespace) -> Outcome:
+    from lens_arith.studies.integers import study
+    from lens_arith.studies.report import OWNS
+
     report = study.compare([Path(run) for run in args.runs])
     outcome = Outcome.of(report.tables["methods"])
     return (

@@ -67,7 +67,8 @@ def embed(
 def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
     corpus, name = vectors._corpus, name_of(vectors.about)
     credit = CREDIT if corpus.ids[0].startswith("A") and corpus.ids[0][1:].isdigit() else ""
-    report = Report(f"Integer vectors from {name}", f"{vectors.about['settings']}. {credit}")
+    settings = ", ".join(f"{k} {v}" for k, v in vectors.about["settings"].items() if v is not None)
+    report = Report(f"Integer vectors from {name}", f"Settings: {settings}. {credit}")
     covered = np.array([value in vectors._rows for value in corpus.values])
     report.findings.append(
         f"The corpus is {corpus.origin}: {len(corpus):,} sequences, {corpus.held_out.sum():,} of "
