@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from lens_arith.analysis.summary import assemble, plain_mean, provenance
 from lens_arith.engine.batches import Batch, batched
 from lens_arith.engine.cells import Editor, Target, writes_of
 from lens_arith.engine.edits import Bound, Donated, Wanted
+from lens_arith.engine.journal import Piece, next_stage, remembered
 from lens_arith.engine.metrics import Metric
 from lens_arith.engine.sweep import sweep
 from lens_arith.errors import InputError, warn
@@ -54,7 +56,7 @@ class _Subspace(Donated):
 
 def _search(
     runner: Runner, pairs: Sequence[Pair], site: Site, rank: int, steps: int, seed: int
-) -> Tensor:
+) -> Piece:
     """Distributed alignment search (Geiger et al. 2024): learn an orthonormal basis."""
     edit, metric, rng = (
         _Subspace([donor.ids for _, donor in pairs]),
@@ -79,7 +81,7 @@ def _search(
             (edit.weights.grad,) = torch.autograd.grad(loss, edit.weights)
             optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
             optimizer.step()
-    return torch.linalg.qr(edit.weights.detach())[0]
+    return {"basis": torch.linalg.qr(edit.weights.detach())[0].cpu().numpy()}
 
 
 def _pairs(runner: Runner, examples: Examples, bracket: int, seed: int) -> list[Pair]:
@@ -147,7 +149,8 @@ def interchange(
             [_Subspace(donors) for _ in sites] if rank else [Donated(donors)] * len(sites)
         )
         for edit, where in zip(edits, sites, strict=True) if rank else ():
-            edit.weights = _search(own, fitting, where, rank or 0, steps, seed)
+            search = partial(_search, own, fitting, where, rank or 0, steps, seed)
+            edit.weights = torch.tensor(remembered(next_stage(), search)["basis"]).to(own.device)
             bases += [edit.weights.tolist()] if name == "value" else []
         scores[name] = sweep(
             own,

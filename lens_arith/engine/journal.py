@@ -3,16 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lens_arith.storage import digest
 
 Piece = dict[str, np.ndarray]
-_active: ContextVar[tuple[dict[str, Piece], Callable[[str, Piece], None]] | None] = ContextVar(
-    "journal", default=None
-)
+
+
+class _Journal(NamedTuple):
+    finished: dict[str, Piece]
+    note: Callable[[str, Piece], None]
+    stages: Iterator[int]
+
+
+_active: ContextVar[_Journal | None] = ContextVar("journal", default=None)
 
 
 @contextmanager
@@ -21,20 +28,29 @@ def journal(finished: dict[str, Piece], note: Callable[[str, Piece], None]) -> I
 
     Keys tell pieces apart only within one analysis of one model and data set.
     """
-    token = _active.set((finished, note))
+    token = _active.set(_Journal(finished, note, count()))
     try:
         yield
     finally:
         _active.reset(token)
 
 
+def next_stage() -> int:
+    """A number for the keys of one stage, so that an analysis can repeat it with other edits.
+
+    Never call it from the work that `remembered` may skip.
+    """
+    active = _active.get()
+    return 0 if active is None else next(active.stages)
+
+
 def remembered(key: Any, compute: Callable[[], Piece]) -> Piece:
     active = _active.get()
     if active is None:
         return compute()
-    (finished, note), name = active, digest(key)
-    if name in finished:
-        return finished[name]
+    name = digest(key)
+    if name in active.finished:
+        return active.finished[name]
     piece = compute()
-    note(name, piece)
+    active.note(name, piece)
     return piece

@@ -14,7 +14,7 @@ from lens_arith.engine.batches import Batch, Row, check_positions
 from lens_arith.engine.budget import Budget
 from lens_arith.engine.cells import Cell, Editor, Write, writes_of
 from lens_arith.engine.edits import Edit
-from lens_arith.engine.journal import Piece, remembered
+from lens_arith.engine.journal import Piece, next_stage, remembered
 from lens_arith.engine.metrics import Metric, Scorer
 from lens_arith.engine.plan import Stack, entry_of, plan
 from lens_arith.errors import InputError, quoted
@@ -51,9 +51,10 @@ def sweep(
     kinds = [target.site.kind for target in targets]
     budget = Budget(runner, rows, [*kinds, "past"] if cells else [], batch_size)
     values = np.full((len(cells) + 2, len(rows), metric.columns(rows)), np.nan)
+    stage, whole = next_stage(), naive or not runner.plain
 
     def work(batch: Batch) -> np.ndarray:
-        return _BatchSweep(runner, batch, writes, metric, naive or not runner.plain).run(budget)
+        return _BatchSweep(runner, batch, writes, metric, whole).run(stage, budget)
 
     bar = tqdm(total=len(rows), unit="example", delay=3, leave=False, disable=None)
     with runner.inference(), bar:
@@ -78,9 +79,9 @@ class _BatchSweep:
     metric: Metric
     naive: bool
 
-    def run(self, budget: Budget) -> Float[np.ndarray, "cell+2 batch column"]:
+    def run(self, stage: int, budget: Budget) -> Float[np.ndarray, "cell+2 batch column"]:
         """Each cell's scores, then the baseline's, then the donors'."""
-        key = [str(self.metric.measure), self.batch.indices, [row.ids for row in self.batch.rows]]
+        key = [stage, self.batch.indices, [row.ids for row in self.batch.rows]]
         return remembered([key, "all"], lambda: {"values": self._run(key, budget)})["values"]
 
     def _run(self, key: object, budget: Budget) -> np.ndarray:

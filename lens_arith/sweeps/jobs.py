@@ -12,7 +12,12 @@ from typing import Any
 
 from lens_arith import __version__
 from lens_arith.analysis.ablation import METHODS, ablate
+from lens_arith.analysis.circuits import find_circuit
+from lens_arith.analysis.concepts import erase, steer
 from lens_arith.analysis.evaluation import evaluate
+from lens_arith.analysis.head_scores import head_scores
+from lens_arith.analysis.interchange import interchange
+from lens_arith.analysis.lens import logit_lens
 from lens_arith.analysis.patching import patch
 from lens_arith.analysis.probing import probe
 from lens_arith.engine.activations import POOLS
@@ -24,7 +29,7 @@ from lens_arith.results import Result
 from lens_arith.sites import KINDS, Site
 from lens_arith.storage import digest
 from lens_arith.sweeps.sources import Source, sources
-from lens_arith.sweeps.spec import Analysis, Sweep
+from lens_arith.sweeps.spec import INPUTS, Analysis, Sweep
 from lens_arith.tasks import arithmetic, arithmetic_pairs
 
 ANALYSES: dict[str, Callable[..., Result]] = {
@@ -32,9 +37,14 @@ ANALYSES: dict[str, Callable[..., Result]] = {
     "ablate": ablate,
     "patch": patch,
     "probe": probe,
+    "logit_lens": logit_lens,
+    "head_scores": head_scores,
+    "erase": erase,
+    "steer": steer,
+    "find_circuit": find_circuit,
+    "interchange": interchange,
 }
 ExampleSource = Callable[[str, int, str], tuple[list[Example], str]]
-_INPUTS = {"patch": ("examples", "corrupted"), "probe": ("train", "examples")}
 _CHOICES = {
     "site": KINDS,
     "method": METHODS,
@@ -73,6 +83,8 @@ def _check(entry: Analysis, sweep: Sweep) -> None:
     for key, values in given.items():
         if key == "seed":
             raise InputError("Give seeds at the top level of the sweep.")
+        if key == "train":
+            raise InputError("train is no setting: it comes from the data set.")
         check_choice(f"{entry.analysis} setting", key, options)
         for value in values:
             if isinstance(options[key].default, bool) and not isinstance(value, bool):
@@ -103,7 +115,7 @@ def jobs_of(sweep: Sweep, base: Path) -> list[Job]:
     for entry in sweep.analyses:
         _check(entry, sweep)
     models = [source for model in sweep.models for source in sources(model, base)]
-    sweep.check_size(len(models))
+    sweep.check_size([model.group for model in models])
     names = _names(sweep)
     for what, listed in ("model", [m.name for m in models]), ("analysis", names):
         if (twice := Counter(listed).most_common(1)[0])[1] > 1:
@@ -113,6 +125,8 @@ def jobs_of(sweep: Sweep, base: Path) -> list[Job]:
     for source, (name, entry), seed in product(
         models, zip(names, sweep.analyses, strict=True), sweep.seeds
     ):
+        if entry.models and source.group not in entry.models:
+            continue
         place = {
             "model": source.name,
             "group": source.group,
@@ -121,12 +135,10 @@ def jobs_of(sweep: Sweep, base: Path) -> list[Job]:
             "seed": seed,
         }
         for data in entry.data or sweep.data:
-            inputs = [
-                examples(data, seed, role) for role in _INPUTS.get(entry.analysis, ["examples"])
-            ]
+            inputs = [examples(data, seed, role) for role in INPUTS[entry.analysis]]
             for point in product(*entry.grid.values()):
                 chosen = dict(zip(entry.grid, point, strict=True))
-                settings, hashed = _settings(entry, chosen, seed, examples)
+                settings, hashed = _settings(entry, chosen, data, seed, examples)
                 key = digest(
                     [
                         __version__,
@@ -144,7 +156,7 @@ def jobs_of(sweep: Sweep, base: Path) -> list[Job]:
 
 
 def _settings(
-    entry: Analysis, chosen: dict[str, Any], seed: int, examples: ExampleSource
+    entry: Analysis, chosen: dict[str, Any], data: str, seed: int, examples: ExampleSource
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """One job's options as the analysis takes them, and as they are hashed."""
     settings = (
@@ -159,6 +171,8 @@ def _settings(
         settings["reference"], hashed["reference"] = examples(
             settings["reference"], seed, "examples"
         )
+    if settings.get("rank") is not None:
+        settings["train"], hashed["train"] = examples(data, seed, "train")
     return settings, hashed
 
 

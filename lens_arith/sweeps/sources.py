@@ -64,7 +64,7 @@ def _fingerprint(path: Path, options: dict[str, Any]) -> str:
 def sources(model: Model, base: Path) -> Iterator[Source]:
     options = model.model_dump(exclude={"source", "name"})
     pick_dtype(model.dtype)
-    group = model.name or model.source
+    group = model.group
     found = {group: str(base / model.source) if (base / model.source).exists() else model.source}
     if "*" in model.source:
         roots = (root for root in (base, Path()) if glob.glob(model.source, root_dir=root))  # noqa: PTH207

@@ -16,6 +16,19 @@ from lens_arith.tasks.pairs import CHANGES
 from lens_arith.tasks.presets import task_for
 
 MAX_JOBS = 100_000
+# The parts of a data set that each analysis takes, in the order of its arguments.
+INPUTS = {
+    "evaluate": ["examples"],
+    "ablate": ["examples"],
+    "patch": ["examples", "corrupted"],
+    "probe": ["train", "examples"],
+    "logit_lens": ["examples"],
+    "head_scores": ["examples"],
+    "erase": ["train", "examples"],
+    "steer": ["train", "examples"],
+    "find_circuit": ["train", "examples"],
+    "interchange": ["examples"],
+}
 
 
 def _listed(value: Any) -> Any:
@@ -33,6 +46,10 @@ class Model(Settings):
     chat: bool = False
     thinking: bool | None = None
 
+    @property
+    def group(self) -> str:
+        return self.name or self.source
+
 
 class Data(Settings):
     """Files, or else generated examples."""
@@ -41,7 +58,7 @@ class Data(Settings):
     corrupted: str | None = None
     """For `patch`: the file that pairs up with `path`."""
     train: str | None = None
-    """For `probe`: the file to fit on."""
+    """For `probe` and the other analyses that fit something: the file to fit on."""
     preset: str = "pilot"
     task: dict[str, Any] = Field(default_factory=dict)
     n: PositiveInt = 500
@@ -70,22 +87,26 @@ class Data(Settings):
 class Analysis(Settings):
     analysis: str
     name: str | None = None
+    models: list[str] | None = Field(None, min_length=1)
     data: list[str] | None = Field(None, min_length=1)
-    """By default, all."""
+    """Names of models and of data sets. By default, all."""
     settings: dict[str, Any] = Field(default_factory=dict)
     grid: dict[str, list[Any]] = Field(default_factory=dict)
 
-    _one_or_many = pydantic.field_validator("data", mode="before")(_listed)
+    _one_or_many = pydantic.field_validator("models", "data", mode="before")(_listed)
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        check_choice("analysis", self.analysis, ["evaluate", "ablate", "patch", "probe"])
+        check_choice("analysis", self.analysis, INPUTS)
         for key, values in self.grid.items():
             if key in self.settings:
                 raise InputError(f"{key} is in both settings and grid")
             if not values or len(set(map(repr, values))) < len(values):
                 raise InputError(f"grid.{key} must list at least one value, and each once")
         return self
+
+    def gives(self, setting: str) -> bool:
+        return setting in self.settings or setting in self.grid
 
 
 class Sweep(Settings):
@@ -118,6 +139,8 @@ class Sweep(Settings):
         if len(set(self.seeds)) < len(self.seeds):
             raise InputError("a seed is listed twice")
         for entry in self.analyses:
+            for name in entry.models or ():
+                check_choice("model", name, [model.group for model in self.models])
             for name in entry.data or self.data:
                 check_choice("data set", name, self.data)
                 data = self.data[name]
@@ -125,20 +148,24 @@ class Sweep(Settings):
                     raise InputError(
                         f"patch needs pairs: give the data set {name!r} change or corrupted"
                     )
-                if entry.analysis == "probe" and (
-                    not data.train if data.path else data.split == "train"
-                ):
+                fits = "train" in INPUTS[entry.analysis] or entry.gives("rank")
+                if fits and (not data.train if data.path else data.split == "train"):
                     raise InputError(
-                        f"probe needs the data set {name!r} to have train, or a held-out split"
+                        f"{entry.analysis} needs the data set {name!r} to have train, or a "
+                        "held-out split"
                     )
-        self.check_size(len(self.models))
+        self.check_size([model.group for model in self.models])
         return self
 
-    def check_size(self, models: int) -> None:
+    def check_size(self, groups: list[str]) -> None:
+        """`groups` has an entry for each model."""
         each = sum(
-            len(a.data or self.data) * math.prod(map(len, a.grid.values())) for a in self.analyses
+            sum(group in (a.models or [group]) for group in groups)
+            * len(a.data or self.data)
+            * math.prod(map(len, a.grid.values()))
+            for a in self.analyses
         )
-        if (jobs := models * len(self.seeds) * each) > MAX_JOBS:
+        if (jobs := len(self.seeds) * each) > MAX_JOBS:
             raise InputError(f"the grid has {jobs:,} jobs, over the limit of {MAX_JOBS:,}")
 
 

@@ -53,7 +53,8 @@ def read(path):
 def test_files_as_people_save_them(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     assert read(tmp_path / name) == RIGHT
-    assert set(la.read_examples(tmp_path / name)[0].labels) == set(la.tasks.arithmetic(1)[0].labels)
+    (alike,) = la.tasks.arithmetic(1, depth=1, redundant=0, n_operands=3)
+    assert set(la.read_examples(tmp_path / name)[0].labels) == set(alike.labels)
 
 
 def test_workbooks(tmp_path):

@@ -80,6 +80,38 @@ def test_the_table_is_each_analysis_own(sweep, tmp_path, cli, browse):
     assert browse(tmp_path / "out" / "report.html").locator(".figure:has(.main-svg)").count() == 4
 
 
+def test_analyses_of_many_stages_resume_to_their_own_tables(sweep, tmp_path, pilot, monkeypatch):
+    task = {"depth": 1, "redundant": 0, "n_operands": 3, "operators": "+-"}
+    train, test = (la.tasks.arithmetic(12, split=split, **task) for split in ("train", "test"))
+    calls = {
+        "logit_lens": ([test], {}),
+        "head_scores": ([test], {}),
+        "erase": ([train, test], {"label": "char_depth", "layers": 1}),
+        "steer": ([train, test], {"label": "char_depth", "layers": 1}),
+        "find_circuit": ([train, test], {"site": "mlp_out"}),
+        "interchange": ([test], {"layers": [1, 2], "positions": "close_0", "rank": 64, "steps": 3}),
+    }
+    sweep["models"].append("pilot")
+    sweep["data"] = {"one": {"n": 12, "task": task}}
+    sweep["analyses"] = [
+        {"analysis": name, "models": "pilot", "settings": settings}
+        for name, (_, settings) in calls.items()
+    ]
+    with monkeypatch.context() as patched:  # Every piece is kept, and no job is marked finished.
+        patched.setattr(worker, "FLUSH_SECONDS", 0)
+        patched.setattr(store.Store, "finish", lambda *_: None)
+        la.run_sweep(sweep, tmp_path / "out")
+    with monkeypatch.context() as patched:
+        patched.setattr(_BatchSweep, "_stack", None)
+        table = la.run_sweep(sweep, tmp_path / "out")
+    assert set(table["model"]) == {"pilot"}
+    for name, (inputs, settings) in calls.items():
+        more = {"train": train} if "rank" in settings else {}
+        own = getattr(la, name)(pilot, *inputs, **settings, **more).table
+        rows = table.loc[table["analysis"] == name, own.columns].reset_index(drop=True)
+        pd.testing.assert_frame_equal(rows.astype(own.dtypes), own, atol=1e-6)
+
+
 def test_sigkill_loses_no_finished_work(sweep, tmp_path, passes):
     sweep["data"]["mixed"]["n"] = 160
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep))
@@ -182,10 +214,11 @@ def test_a_failed_job_does_not_stop_the_rest(sweep, tmp_path, cli):
         ),
         ({"analyses": [{"analysis": "patch"}]}, "patch needs pairs"),
         ({"analyses": [{"analysis": "probe"}]}, "needs the setting label"),
+        ({"analyses": [{"analysis": "ablate", "models": "pilot"}]}, "model 'pilot'"),
         ({"data": {"mine": "absent.csv"}}, "absent.csv cannot be read"),
         ({"seeds": list(range(60_000))}, "120,000 jobs"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_the_file_is_validated_before_any_work(sweep, tmp_path, change, cause):
     with pytest.raises(la.InputError, match=cause):
