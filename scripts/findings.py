@@ -1,0 +1,144 @@
+"""Print the tables of docs/findings.md, and draw its figures, from a finished findings sweep.
+
+python scripts/findings.py runs/findings docs/figures
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import lens_arith as la
+from lens_arith import intervals
+from lens_arith.studies.report import quote
+from lens_arith.sweeps.store import Store
+from lens_arith.viz.charts import lines
+from lens_arith.viz.figures import circuit_graph
+
+NAMES = {
+    "pilot": "pilot",
+    "runs/small/seed-1": "seed 1",
+    "runs/small/seed-2": "seed 2",
+    "runs/small/seed-1/snapshots/step-1500": "seed 1, early",
+    "runs/small/seed-2/snapshots/step-1500": "seed 2, early",
+    "10m": "10M",
+}
+CHANGE = "change in accuracy"
+
+
+def show(title: str, rows: list[dict[str, Any]]) -> None:
+    cells = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    print(f"\n{title}\n", *(f"| {' | '.join(map(str, row))} |" for row in cells), sep="\n")
+
+
+def effect(row: Any) -> intervals.Estimate:
+    return intervals.Estimate(row["effect"], row["effect_low"], row["effect_high"])
+
+
+def accuracy(table: pd.DataFrame) -> None:
+    rows = [
+        {"model": model} | {row["data"]: quote(row) for row in own.to_dict("records")}
+        for model, own in table.groupby("model", sort=False)
+    ]
+    show("Whole answers right", rows)
+
+
+def specialists(table: pd.DataFrame, attention: pd.DataFrame) -> None:
+    """One head for each model is picked on the validation split, so one test is made of it."""
+    rows = []
+    for model, own in table.groupby("model", sort=False):
+        sets = {name: part.set_index(["layer", "head"]) for name, part in own.groupby("data")}
+        head = (sets["nested-pick"]["effect"] - sets["flat-pick"]["effect"]).idxmin()
+        flat, nested, deep = (sets[name].loc[head] for name in ("flat", "nested", "deep"))
+        gap = intervals.difference(effect(nested), effect(flat)).columns()
+        looks = attention[attention["model"] == model].set_index(["layer", "head"]).loc[head]
+        rows.append(
+            {
+                "model": model,
+                "head": "{}.{}".format(*head),
+                "flat": quote(flat, "effect", "points"),
+                "nested": quote(nested, "effect", "points"),
+                "difference": quote(gap, "value", "points"),
+                "depth 3": quote(deep, "effect", "points"),
+                "rank there": (sets["deep"]["effect"] <= deep["effect"]).sum(),
+                "Spearman": f"{sets['nested']['effect'].corr(sets['deep']['effect'], 'spearman'):.2f}",
+                "to its (": f"{quote(looks)}, even {looks['baseline']:.0%}",
+            }
+        )
+    show("The head that nested expressions miss most, beside flat ones", rows)
+
+
+def best(title: str, table: pd.DataFrame, by: list[str], columns: dict[str, str]) -> None:
+    """The row with the highest value in each group."""
+    top = table.loc[table.groupby(by, sort=False)["value"].idxmax()].to_dict("records")
+    rows = [
+        {key: row[key] for key in [*by, "layer"]}
+        | {name: quote(row, name, style) for name, style in columns.items()}
+        for row in top
+    ]
+    show(title, rows)
+
+
+def erasure(table: pd.DataFrame) -> None:
+    rows = [
+        {"model": model}
+        | {f"layer {row['layer']}": quote(row, "specific", "points") for row in own.to_dict("records")}
+        for model, own in table[table["direction"] != "random"].groupby("model", sort=False)
+    ]
+    show("Erasing depth, less an equal push at random", sorted(rows, key=len, reverse=True))
+
+
+def figures(parts: dict[str, pd.DataFrame]) -> dict[str, Any]:
+    heads = parts["ablate"].query("data in ['flat', 'nested']")
+    each = {"x": ["layer", "head"], "series": ["data"], "value": "effect", "joined": False}
+    by_layer = {"x": ["layer"], "facets": ["model"]}
+    return {
+        "heads": lines(
+            heads.query("model == 'pilot'"), **each, title="Ablating each head of the pilot", unit=CHANGE
+        ),
+        "erase": lines(
+            parts["erase"],
+            **by_layer,
+            series=["direction"],
+            value="effect",
+            title="Erasing depth from the stream, on nested expressions",
+            unit=CHANGE,
+        ),
+        "interchange": lines(
+            parts["subspace"],
+            **by_layer,
+            series=["position"],
+            references={"untrained": "untrained model"},
+            title="Swapping a learned subspace of 16 dimensions",
+            unit="answers as predicted",
+        ),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweep", type=Path)
+    parser.add_argument("figures", type=Path)
+    args = parser.parse_args()
+    table = pd.read_parquet(args.sweep / "results.parquet")
+    parts = dict(list(table.assign(model=table["model"].replace(NAMES)).groupby("analysis")))
+    accuracy(parts["evaluate"])
+    specialists(parts["ablate"], parts["head_scores"].query("target == 'matching parenthesis'"))
+    controls = ["value", "untrained", "baseline"]
+    best("Probes for depth", parts["depth"], ["model"], dict.fromkeys(controls, "percent"))
+    erasure(parts["erase"])
+    place = ["model", "position"]
+    best("Probes for the value", parts["bracket-value"], place, dict.fromkeys(controls, ".2f"))
+    for name in "interchange", "subspace":
+        best(name.capitalize(), parts[name], place, dict.fromkeys(controls[:2], "percent"))
+    (circuit,) = (r for job, r in Store(args.sweep).finished() if job["analysis"] == "find_circuit")
+    print("\nThe circuit:", *circuit.components, sep=" | ")
+    print(circuit.table.query(f"size == {len(circuit.components)}"))
+    drawn = figures(parts) | {"faithfulness": circuit.plot(), "circuit": circuit_graph(circuit)}
+    for name, figure in drawn.items():
+        la.save_figure(figure, args.figures / f"{name}.png", width=900)
+
+
+if __name__ == "__main__":
+    main()
