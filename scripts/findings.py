@@ -83,7 +83,10 @@ def best(title: str, table: pd.DataFrame, by: list[str], columns: dict[str, str]
 def erasure(table: pd.DataFrame) -> None:
     rows = [
         {"model": model}
-        | {f"layer {row['layer']}": quote(row, "specific", "points") for row in own.to_dict("records")}
+        | {
+            f"layer {row['layer']}": quote(row, "specific", "points")
+            for row in own.to_dict("records")
+        }
         for model, own in table[table["direction"] != "random"].groupby("model", sort=False)
     ]
     show("Erasing depth, less an equal push at random", sorted(rows, key=len, reverse=True))
@@ -95,7 +98,10 @@ def figures(parts: dict[str, pd.DataFrame]) -> dict[str, Any]:
     by_layer = {"x": ["layer"], "facets": ["model"]}
     return {
         "heads": lines(
-            heads.query("model == 'pilot'"), **each, title="Ablating each head of the pilot", unit=CHANGE
+            heads.query("model == 'pilot'"),
+            **each,
+            title="Ablating each head of the pilot",
+            unit=CHANGE,
         ),
         "erase": lines(
             parts["erase"],
@@ -126,12 +132,12 @@ def main() -> None:
     accuracy(parts["evaluate"])
     specialists(parts["ablate"], parts["head_scores"].query("target == 'matching parenthesis'"))
     controls = ["value", "untrained", "baseline"]
-    best("Probes for depth", parts["depth"], ["model"], dict.fromkeys(controls, "percent"))
+    best("Probes for depth", parts["depth"], ["model"], dict.fromkeys(controls, ".1%"))
     erasure(parts["erase"])
     place = ["model", "position"]
     best("Probes for the value", parts["bracket-value"], place, dict.fromkeys(controls, ".2f"))
     for name in "interchange", "subspace":
-        best(name.capitalize(), parts[name], place, dict.fromkeys(controls[:2], "percent"))
+        best(name.capitalize(), parts[name], place, dict.fromkeys(controls[:2], ".1%"))
     (circuit,) = (r for job, r in Store(args.sweep).finished() if job["analysis"] == "find_circuit")
     print("\nThe circuit:", *circuit.components, sep=" | ")
     print(circuit.table.query(f"size == {len(circuit.components)}"))

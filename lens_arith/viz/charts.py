@@ -31,11 +31,12 @@ def _panels(table: pd.DataFrame, facets: Sequence[str]) -> tuple[go.Figure, list
     groups = list(table.groupby(labels(table, facets, named=True), sort=False))
     across = 2 if len(groups) == 4 else min(len(groups), 3)
     down = math.ceil(len(groups) / across)
-    titles = [name for name, _ in groups] if facets else None
+    crowded = across * max(len(name) for name, _ in groups) > 80
+    titles = [name.replace(", ", ",<br>", 1) if crowded else name for name, _ in groups]
     figure = make_subplots(
         down,
         across,
-        subplot_titles=titles,
+        subplot_titles=titles if facets else None,
         shared_yaxes=True,
         horizontal_spacing=0.03,
         vertical_spacing=0.36 / down,
@@ -139,6 +140,7 @@ def lines(
                     mode=mode,
                     line=line,
                     marker=marker,
+                    legendrank=2000,
                     offsetgroup=f"-{name}",
                 )
     figure.update_xaxes(
