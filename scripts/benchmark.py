@@ -268,6 +268,9 @@ def main() -> None:
         function, *job = json.loads(args.child)
         print(json.dumps({"ours": ours, "pilot": pilot_ablation}[function](*job)))
         return
+    # These go first: a child's peak memory starts from its parent's.
+    own = fresh(args, "pilot", 1000) if {"pilot", "scaling"} & set(args.only) else {}
+    large = fresh(args, "pilot", 10_000) if "scaling" in args.only else {}
     square = torch.randn(2048, 2048, device=args.device)
     rate = 2 * 2048**3 / min(timed(lambda: square @ square)[0] for _ in range(5))
     print(
@@ -281,9 +284,8 @@ def main() -> None:
     print("|---" * 8 + "|")
     for name in (name for name in MODELS if name in args.only):
         patching_rows(args, name, rate)
-    if {"pilot", "scaling"} & set(args.only):
-        own, gaps = fresh(args, "pilot", 1000), []
     if "pilot" in args.only:
+        gaps = []
         model, examples = la.load("pilot", device=args.device), la.tasks.arithmetic(1000)
         loops = [
             f"batches of {size}: {versus(own, partial(hook_loop, model, examples, size), gaps)}"
@@ -296,7 +298,6 @@ def main() -> None:
         if max(gaps) > 1e-4:
             raise SystemExit("The values disagree.")
     if "scaling" in args.only:
-        large = fresh(args, "pilot", 10_000)
         ratios = [
             f"{large[key]:.0f} {key} against {own[key]:.1f} ({large[key] / own[key]:.2f}x)"
             for key in ("seconds", "megabytes")
