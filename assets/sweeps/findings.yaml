@@ -15,6 +15,7 @@ data:
   deep: {n: 500, task: {depth: 3, n_operands: 4}}
   bracket: {n: 500, task: {depth: 1, redundant: 0, n_operands: 4}}
   few: {n: 300, task: {depth: [1, 2], n_operands: 4}}
+  sums: {n: 200, task: {depth: 1, redundant: 0, n_operands: 3, operators: "+-"}}
 analyses:
   - {analysis: evaluate, data: [mixed, flat, nested, deep]}
   - analysis: ablate
@@ -32,5 +33,5 @@ analyses:
     name: subspace
     models: [pilot, small]
     data: bracket
-    settings: {site: resid_post, rank: 16, layers: [0, 1, 2], positions: [close_0, equals]}
-  - {analysis: find_circuit, models: pilot, data: few}
+    settings: {site: resid_post, rank: 16, layers: [0, 1, 2], positions: [bracket_0, close_0, equals]}
+  - {analysis: find_circuit, models: pilot, data: [few, sums]}

@@ -16,7 +16,7 @@ from lens_arith.engine.batches import Row
 from lens_arith.engine.cells import Target
 from lens_arith.engine.edits import Donated
 from lens_arith.engine.metrics import Metric
-from lens_arith.engine.paths import SENDERS, attribute
+from lens_arith.engine.paths import SENDERS, Paths
 from lens_arith.engine.sweep import sweep
 from lens_arith.errors import InputError, check_choice
 from lens_arith.examples import Examples, data_hash
@@ -28,6 +28,7 @@ from lens_arith.sites import Site
 _RANDOM_SETS = 20
 _RANDOM_SETS_ELSEWHERE = 3
 _EDGE_EXAMPLES = 48
+_ROUNDING = 1e-4
 
 
 def find_circuit(
@@ -134,6 +135,10 @@ def _rank(sites: list[Site], score: Callable[[list[list[Site]]], np.ndarray]) ->
     return left + dropped[::-1]
 
 
+def _stage(site: Site) -> tuple[int, bool]:
+    return site.layer, site.kind == "mlp_out"
+
+
 def _inputs(runner: Runner, site: Site) -> list[Site]:
     """Where a component reads the stream."""
     if site.kind == "mlp_out":
@@ -148,22 +153,29 @@ def _inputs(runner: Runner, site: Site) -> list[Site]:
 
 
 def _edges(runner: Runner, rows: list[Row], circuit: list[Site], seed: int) -> list[list[Any]]:
-    """By gradients: the change in log probability when one direct path is resampled."""
+    """The change in log probability when one direct path is resampled.
+
+    Gradients will not do: at an answer that the model is sure of, even their sign is noise.
+    """
     lengths = [len(row.ids) for row in rows]
     paired = [row for row in sorted(rows, key=lambda r: r.ids) if lengths.count(len(row.ids)) > 1]
     if not paired or not circuit:
         return []
     some = random.Random(seed).sample(paired, min(len(paired), _EDGE_EXAMPLES))
     donated = Donated.resampled(some, rows, seed)
-    receivers = {str(site): _inputs(runner, site) for site in circuit} | {
-        "logits": [Site("resid_post", runner.n_layers - 1)]
-    }
-    cells, edges = [[Target(site, donated)] for site in circuit], []
-    for name, inputs in receivers.items():
-        if inputs:
-            scores = attribute(runner, some, cells, donated, Metric("log_prob"), receivers=inputs)
-            effects = (scores[:-2] - scores[-2]).mean((1, 2))
+    receivers = [
+        (str(site), _inputs(runner, site), [s for s in circuit if _stage(s) < _stage(site)])
+        for site in circuit
+    ] + [("logits", [Site("resid_post", runner.n_layers - 1)], circuit)]
+    edges = []
+    for name, inputs, senders in receivers:
+        if inputs and senders:
+            cells = Paths(runner, donated, [[Target(s, donated)] for s in senders], inputs).cells
+            scores = sweep(runner, some, cells, Metric("log_prob"))
+            effects = (scores.edited - scores.baseline).mean((1, 2))
             edges += [
-                [str(site), name, float(e)] for site, e in zip(circuit, effects, strict=True) if e
+                [str(site), name, float(effect)]
+                for site, effect in zip(senders, effects, strict=True)
+                if abs(effect) > _ROUNDING
             ]
     return edges

@@ -83,6 +83,7 @@ def heatmap(
         figure.add_trace(trace, **place)
     scale = {"colorscale": "RdBu", "cmid": 0} if diverging else {"colorscale": "Blues"}
     bar = {"title": {"text": text(unit), "side": "right"}, "thickness": 12}
+    bar |= {"len": 1 / down, "y": 1, "yanchor": "top"}
     figure.update_layout(coloraxis=scale | {"colorbar": bar})
     figure.update_xaxes(type="category", title=text(".".join(x)), showgrid=False)
     figure.update_yaxes(type="category", autorange="reversed", showgrid=False)

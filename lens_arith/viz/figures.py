@@ -144,7 +144,7 @@ def attention_figure(view: AttentionView) -> go.Figure:
 
 
 def circuit_graph(result: Result) -> go.Figure:
-    """Components by layer. A line's width is the estimated effect of that direct path."""
+    """Components by layer. A line's width is the effect of that direct path."""
     rows: dict[float, list[str]] = {}
     for site in result.components:
         rows.setdefault(site.layer + 0.5 * (site.kind in ("mlp_out", "neuron")), []).append(
@@ -174,9 +174,9 @@ def circuit_graph(result: Result) -> go.Figure:
         )
     figure.update_xaxes(visible=False, range=[0, 1]).update_yaxes(
         title="layer",
-        dtick=1,
         showgrid=False,
         zeroline=False,
+        tickvals=sorted({site.layer for site in result.components}),
         range=[min(rows) - 0.3, max(rows) + 0.3],
     )
     title = (

@@ -25,11 +25,12 @@ def error_bars(rows: pd.DataFrame, column: str) -> dict[str, Any] | None:
 
 
 def finish(figure: go.Figure, title: str, height: int = 380) -> go.Figure:
+    wrapped = any("<br>" in (note.text or "") for note in figure.layout.annotations)
     return figure.update_layout(
         template="plotly_white",
         title={"text": text(title), "font": {"size": 15}, "x": 0.01},
         font={"family": "system-ui, sans-serif", "size": 12},
         colorway=COLOURS,
         height=height,
-        margin={"l": 60, "r": 20, "t": 70, "b": 50},
+        margin={"l": 60, "r": 20, "t": 110 if wrapped else 70, "b": 50},
     ).update_annotations(font_size=13)

@@ -37,6 +37,14 @@ def test_find_circuit_finds_exactly_the_planted_heads():
     assert circuit_graph(result).data and result.plot().data
 
 
+def test_edges_of_a_confident_model_help_it():
+    """First-order estimates at a sure answer would give these paths any sign."""
+    train, test = (la.tasks.arithmetic(16, split=s, n_operands=3, depth=0) for s in ("val", "test"))
+    result = la.find_circuit(la.load("pilot"), train, test, site="mlp_out", share=1)
+    effects = sorted((edge[2] for edge in result.provenance["edges"]), key=abs)
+    assert max(effects[-3:]) < -1
+
+
 @pytest.mark.parametrize("name", ["native", "llama", "bert", "mamba2"])
 @pytest.mark.parametrize("receiver", [None, "logits", la.Site("resid_pre", 2, positions=-1)])
 def test_gradients_agree_with_exact_patching_for_a_small_change(name, receiver):
