@@ -52,7 +52,9 @@ def specialists(table: pd.DataFrame, attention: pd.DataFrame) -> None:
         head = (sets["nested-pick"]["effect"] - sets["flat-pick"]["effect"]).idxmin()
         flat, nested, deep = (sets[name].loc[head] for name in ("flat", "nested", "deep"))
         gap = intervals.difference(effect(nested), effect(flat)).columns()
-        looks = attention[attention["model"] == model].set_index(["layer", "head"]).loc[head]
+        scores = attention[attention["model"] == model].set_index(["layer", "head"])
+        looks, matcher = scores.loc[head], scores["value"].idxmax()
+        agreement = sets["nested"]["effect"].corr(sets["deep"]["effect"], "spearman")
         rows.append(
             {
                 "model": model,
@@ -62,8 +64,9 @@ def specialists(table: pd.DataFrame, attention: pd.DataFrame) -> None:
                 "difference": quote(gap, "value", "points"),
                 "depth 3": quote(deep, "effect", "points"),
                 "rank there": (sets["deep"]["effect"] <= deep["effect"]).sum(),
-                "Spearman": f"{sets['nested']['effect'].corr(sets['deep']['effect'], 'spearman'):.2f}",
+                "Spearman": f"{agreement:.2f}",
                 "to its (": f"{quote(looks)}, even {looks['baseline']:.0%}",
+                "most to its (": "{}.{}: {}".format(*matcher, quote(scores.loc[matcher])),
             }
         )
     show("The head that nested expressions miss most, beside flat ones", rows)
@@ -138,9 +141,12 @@ def main() -> None:
     best("Probes for the value", parts["bracket-value"], place, dict.fromkeys(controls, ".2f"))
     for name in "interchange", "subspace":
         best(name.capitalize(), parts[name], place, dict.fromkeys(controls[:2], ".1%"))
-    (circuit,) = (r for job, r in Store(args.sweep).finished() if job["analysis"] == "find_circuit")
-    print("\nThe circuit:", *circuit.components, sep=" | ")
-    print(circuit.table.query(f"size == {len(circuit.components)}"))
+    finished = Store(args.sweep).finished()
+    circuits = {job["data"]: r for job, r in finished if job["analysis"] == "find_circuit"}
+    for name, found in circuits.items():
+        print(f"\nThe circuit for {name}:", *found.components, sep=" | ")
+        print(found.table.query(f"size == {len(found.components)}"))
+    circuit = circuits["sums"]
     drawn = figures(parts) | {"faithfulness": circuit.plot(), "circuit": circuit_graph(circuit)}
     for name, figure in drawn.items():
         la.save_figure(figure, args.figures / f"{name}.png", width=900)

@@ -10,7 +10,7 @@ model:
 data:
   preset: pilot
 training:
-  steps: 19000
+  steps: 23000
   batch_size: 128
   eval_interval: 500
   save_interval: 250
