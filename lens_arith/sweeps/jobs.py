@@ -159,7 +159,7 @@ def _settings(
     entry: Analysis, chosen: dict[str, Any], data: str, seed: int, examples: ExampleSource
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """One job's options as the analysis takes them, and as they are hashed."""
-    settings = (
+    settings: dict[str, Any] = (
         entry.settings | chosen | ({"seed": seed} if "seed" in _options(entry.analysis) else {})
     )
     hashed = dict(settings)
