@@ -95,3 +95,9 @@ def difference(a: Estimate, b: Estimate) -> Estimate:
     below = math.hypot(a.value - a.low, b.high - b.value)
     above = math.hypot(a.high - a.value, b.value - b.low)
     return Estimate(value, value - below, value + above)
+
+
+def with_draws(estimate: Estimate, draws: Float[np.ndarray, " draw"]) -> Estimate:
+    """Widen a mean over random controls by the error in which ones were drawn."""
+    drawn = student(draws)
+    return difference(estimate, Estimate(0, drawn.low - drawn.value, drawn.high - drawn.value))

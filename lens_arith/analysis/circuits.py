@@ -26,7 +26,7 @@ from lens_arith.results import Result
 from lens_arith.sites import Site
 
 _RANDOM_SETS = 20
-_RANDOM_SETS_ELSEWHERE = 3
+_RANDOM_SETS_ELSEWHERE = 10
 _EDGE_EXAMPLES = 48
 _ROUNDING = 1e-4
 
@@ -94,12 +94,8 @@ def find_circuit(
         for k, part in zip(sizes, parts, strict=True):
             gains = (part[:1] if name == "found" else part[1:]) - none
             estimate = intervals.ratio(gains.mean(0), gap)
-            if name == "random":  # Which sets were drawn is a source of error too.
-                drawn = intervals.student(gains.mean(1) / gap.mean())
-                estimate = intervals.difference(
-                    estimate,
-                    intervals.Estimate(0, drawn.low - drawn.value, drawn.high - drawn.value),
-                )
+            if name == "random":
+                estimate = intervals.with_draws(estimate, gains.mean(1) / gap.mean())
             keys.append({"set": name, "size": k})
             summaries.append(estimate.columns() | {"n": len(testing)})
             details.append(

@@ -10,18 +10,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lens_arith import intervals
-from lens_arith.analysis.ablation import ablate_cells
 from lens_arith.analysis.evaluation import Measure, prepared
 from lens_arith.analysis.probing import Samples, check_disjoint, classifies, is_per_character
 from lens_arith.analysis.selection import Indices, components_of
+from lens_arith.analysis.summary import assemble, plain_mean, provenance
 from lens_arith.engine.cells import Target
 from lens_arith.engine.edits import Function
+from lens_arith.engine.metrics import Metric
+from lens_arith.engine.sweep import sweep
 from lens_arith.errors import InputError
 from lens_arith.examples import Examples, as_examples, data_hash
+from lens_arith.intervals import Sample
 from lens_arith.models.loading import runner_for
 from lens_arith.results import Result
 from lens_arith.sites import Positions, as_positions
 
+_ROTATIONS = 10
 Shift = Callable[[Float[Tensor, "... d"]], Float[Tensor, "... d"]]
 """What to add to an activation."""
 Fit = Callable[[Float[Tensor, "sample d"], np.ndarray], Shift]
@@ -42,8 +46,9 @@ def erase(
 ) -> Result:
     """Make `label` linearly unreadable at each layer in turn (LEACE), fitted on `train`.
 
-    The rows with `direction` "random" move each activation just as far, in a random direction.
-    `specific` is the paired difference between the two. `positions` defaults to the prompt.
+    The rows with `direction` "random" move each activation just as far, and give the mean over ten
+    random directions. `specific` is the paired difference between the two. `positions` defaults to
+    the prompt.
     """
     from concept_erasure import LeaceEraser
 
@@ -138,38 +143,57 @@ def _intervene(
         samples = replace(
             samples, labels=samples.labels.repeat([len(p) for p in samples.picks], 0), per_char=True
         )
+    fitted = samples.read(runner, components_of(runner, site, layers), "mean", None)
+    turns = {size: _rotations(size, seed) for size in {x.shape[1] for x in fitted.values()}}
     cells = []
-    for component, features in samples.read(
-        runner, components_of(runner, site, layers), "mean", None
-    ).items():
-        shift, size = fit(torch.tensor(features).double(), samples.labels), features.shape[1]
-        turn = torch.linalg.qr(
-            torch.randn(
-                size, size, generator=torch.Generator().manual_seed(seed), dtype=torch.float64
-            )
-        )[0]
-        for direction, rotation in (label, torch.eye(size).double()), ("random", turn):
-            edit = Function(
-                lambda x, _, shift=shift, rotation=rotation: (
-                    x + (shift(x.cpu().double()) @ rotation).to(x)
-                )
-            )
-            cells.append(
-                (
-                    {"direction": direction, "layer": component.layer},
-                    [Target(replace(component, positions=where), edit)],
-                )
-            )
+    for component, features in fitted.items():
+        shift = fit(torch.tensor(features).double(), samples.labels)
+        place = replace(component, positions=where)
+        cells += [[Target(place, _edit(shift, turn))] for turn in turns[features.shape[1]]]
+    scores = sweep(runner, testing, cells, Metric(metric))
+    baseline, summaries, details = scores.baseline[:, 0], [], []
+    for part in scores.edited[..., 0].reshape(len(fitted), 1 + _ROTATIONS, -1):
+        summaries += _compare(part[0], part[1:], baseline)
+        details += [
+            {"example": np.arange(len(testing)), "value": value, "baseline": baseline}
+            for value in (part[0], part[1:].mean(0))
+        ]
+    keys = [{"direction": way, "layer": s.layer} for s in fitted for way in (label, "random")]
     settings = {
         "label": label,
         "site": site,
         "positions": where,
         "train": data_hash([r.example for r in fitting]),
+        "metric": metric,
     }
-    result = ablate_cells(runner, testing, cells, metric, None, seed, None, settings | more)
-    result.provenance["analysis"] = name
-    pairs = result.per_example["value"].to_numpy().reshape(-1, 2, len(testing))
-    for row, (own, control) in enumerate(pairs):
-        for column, value in intervals.paired(own, control).columns("specific").items():
-            result.table.loc[2 * row, column] = value
-    return result
+    examples = [row.example for row in testing]
+    origin = provenance(name, runner, examples, seed, **settings, **more)
+    return assemble(keys, summaries, details, examples, origin)
+
+
+def _rotations(size: int, seed: int) -> list[Float[Tensor, "d d"]]:
+    """None at all, and then the random ones."""
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(_ROTATIONS, size, size, generator=generator, dtype=torch.float64)
+    turns, triangles = torch.linalg.qr(noise)
+    # Without these signs, QR's rotations are not uniform.
+    turns *= triangles.diagonal(dim1=1, dim2=2).sign()[:, None]
+    return [torch.eye(size).double(), *turns]
+
+
+def _edit(shift: Shift, turn: Float[Tensor, "d d"]) -> Function:
+    return Function(lambda x, _: x + (shift(x.cpu().double()) @ turn).to(x))
+
+
+def _compare(
+    own: Sample, turned: Float[np.ndarray, "draw example"], baseline: Sample
+) -> list[dict[str, float]]:
+    """The concept's row and the control's."""
+    control, draws = turned.mean(0), turned.mean(1)
+    specific = intervals.with_draws(intervals.paired(own, control), draws)
+    return [
+        plain_mean({"value": own, "baseline": baseline})[0] | specific.columns("specific"),
+        plain_mean({"value": control, "baseline": baseline})[0]
+        | intervals.with_draws(intervals.mean(control), draws).columns()
+        | intervals.with_draws(intervals.paired(control, baseline), draws).columns("effect"),
+    ]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from jaxtyping import Float
 
 from lens_arith.results import Result
 from lens_arith.views import AttentionView
@@ -17,6 +18,7 @@ CONTROLS = {
     "untrained": "untrained model",
 }
 _EFFECTS = ("ablate", "erase", "steer")
+_HALF_BOX = np.array([[0.065], [0.16]])
 _PLACES = ("layer", "head", "neuron", "position")
 
 
@@ -143,6 +145,21 @@ def attention_figure(view: AttentionView) -> go.Figure:
     return figure.update_traces(texttemplate=None)
 
 
+def _route(
+    places: dict[str, tuple[float, float]], sender: str, receiver: str
+) -> Float[np.ndarray, "2 point"]:
+    """The straightest arc that passes behind no other component, or else the clearest."""
+    t = np.linspace(0, 1, 80)
+    line = np.outer(places[sender], 1 - t) + np.outer(places[receiver], t)
+    others = np.reshape([p for n, p in places.items() if n not in (sender, receiver)], (-1, 2, 1))
+
+    def clearance(arc: np.ndarray) -> float:
+        return float((abs(arc - others) / _HALF_BOX).max(1).min(initial=1))
+
+    bends = sorted(np.arange(-10, 11) / 50, key=abs)
+    return max((line + np.outer([bend, 0], 4 * t * (1 - t)) for bend in bends), key=clearance)
+
+
 def circuit_graph(result: Result) -> go.Figure:
     """Components by layer. A line's width is the effect of that direct path."""
     rows: dict[float, list[str]] = {}
@@ -159,7 +176,7 @@ def circuit_graph(result: Result) -> go.Figure:
     edges = sorted(result.provenance["edges"], key=lambda edge: -abs(edge[2]))[: 2 * len(places)]
     figure = go.Figure()
     for sender, receiver, effect in edges:
-        x, y = zip(places[sender], places[receiver], strict=True)
+        x, y = _route(places, sender, receiver)
         line = {"width": 0.5 + 6 * abs(effect / (edges[0][2] or 1)), "color": COLOURS[effect > 0]}
         figure.add_scatter(x=x, y=y, mode="lines", line=line, opacity=0.55, hoverinfo="skip")
     for name, (across, up) in places.items():

@@ -1,9 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import zoo
 
 import lens_arith as la
+from lens_arith import intervals
 from lens_arith.tasks.counterfactuals import counterfactuals
 from lens_arith.tasks.expressions import parse, to_example
 from lens_arith.viz.figures import circuit_graph
@@ -118,7 +120,29 @@ def test_steering_moves_the_answer_where_the_label_says():
     table = la.steer(
         zoo.planted(), train, fours, label="a", site="resid_pre", layers=0, positions=0
     ).table
-    assert table["value"].tolist() == [1, 0] and table["baseline"].tolist() == [0, 0]
+    assert table["value"][0] == 1 and table["value"][1] < 0.3 and not table["baseline"].any()
+
+
+def test_the_random_control_holds_for_other_draws():
+    train, test = (la.tasks.arithmetic(100, split=s, depth=1) for s in ("val", "test"))
+    model, options = la.load("pilot"), {"label": "char_depth", "layers": 1, "metric": "log_prob"}
+    first, second = (la.erase(model, train, test, seed=s, **options) for s in (0, 1))
+    control = first.table.iloc[1]
+    assert control["low"] < second.table["value"][1] < control["high"]
+    assert control["value"] != second.table["value"][1]
+    values = first.per_example.query("direction == 'random'")["value"].to_numpy()
+    assert control["low"] < intervals.student(values).low - 1e-3
+
+
+def test_no_edge_passes_behind_another_component():
+    sites = [{"kind": "mlp_out", "layer": layer} for layer in range(5)]
+    edges = [["mlp_out 0", "mlp_out 4", -1.0], ["mlp_out 1", "logits", -1.0]]
+    figure = circuit_graph(
+        la.Result(pd.DataFrame(), pd.DataFrame(), {"circuit": sites, "edges": edges})
+    )
+    for arc, edge in zip(figure.data, edges, strict=True):
+        for box in (box for box in figure.layout.annotations if box.text not in edge):
+            assert not ((abs(arc.x - box.x) < 0.05) & (abs(arc.y - box.y) < 0.1)).any()
 
 
 def test_counterfactuals_follow_the_parse_tree():
