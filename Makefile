@@ -19,7 +19,7 @@ findings: install
 	  $(BIN)/lens-arith train --config pilot --seed $$seed --steps 10000 \
 	    --snapshots 500 1000 1500 2000 3000 --out runs/small/seed-$$seed || exit; \
 	done
-	$(BIN)/lens-arith train --config 10m --steps 1000 --out runs/10m
+	$(BIN)/lens-arith train --config 10m --steps 1500 --out runs/10m
 	$(BIN)/lens-arith sweep assets/sweeps/findings.yaml --out runs/findings
 	$(BIN)/python scripts/findings.py runs/findings docs/figures
 

@@ -15,7 +15,7 @@ data:
   deep: {n: 500, task: {depth: 3, n_operands: 4}}
   bracket: {n: 500, task: {depth: 1, redundant: 0, n_operands: 4}}
   few: {n: 300, task: {depth: [1, 2], n_operands: 4}}
-  sums: {n: 200, task: {depth: 1, redundant: 0, n_operands: 3, operators: "+-"}}
+  sums: {n: 150, task: {depth: 1, redundant: 0, n_operands: 3, operators: "+-"}}
 analyses:
   - {analysis: evaluate, data: [mixed, flat, nested, deep]}
   - analysis: ablate
