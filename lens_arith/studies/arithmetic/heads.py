@@ -25,6 +25,11 @@ def _scores(result: Result, column: str = "value") -> np.ndarray:
     return result.per_example[column].to_numpy().reshape(len(result.table), -1)
 
 
+def _chosen(study: Study) -> str:
+    names = [name_of(site) for site in study.chosen]
+    return f"{study.noun}{'s' if len(names) > 1 else ''} {listed(names)}"
+
+
 def contrast(flat: Result, parenthesised: Result) -> pd.DataFrame:
     """Each row's effect on parenthesised less that on flat, with intervals that hold together."""
     level = intervals.corrected(len(flat.table))
@@ -61,7 +66,7 @@ def singly(study: Study) -> None:
     study.ranked = [sites[i] for i in np.argsort(pick["difference"].to_numpy(), kind="stable")]
     rows = {name_of(site): confirm.iloc[sites.index(site)] for site in study.chosen}
     held = {name: row for name, row in rows.items() if row["difference_high"] < 0}
-    picked = f"Of the {len(sites)}, {noun}s {listed(list(rows))} stood out on one split"
+    picked = f"Of the {len(sites)}, {_chosen(study)} stood out on one split"
     if held:
         details = "; ".join(
             f"without {noun} {name}, the score on parenthesised expressions changes by "
@@ -76,7 +81,7 @@ def singly(study: Study) -> None:
     else:
         report.findings.append(
             f"No {noun} was shown to matter more with parentheses. {picked}, and none held up on "
-            "another. The first has a difference of "
+            f"another. For {noun} {next(iter(rows))} the difference is "
             f"{study.change(next(iter(rows.values())), 'difference')}."
         )
     keys = list(key_of(sites[0]))
@@ -185,14 +190,14 @@ def at_unseen_depth(study: Study) -> None:
     rivals = int((result.table["effect"][1:] <= result.table["effect"][0]).sum())
     depth = min(example.labels["depth"] for example in deep)
     verdict = (
-        "They matter more than any of the random sets"
+        "The choice matters more than any random set"
         if not rivals
-        else "That does not single them out"
+        else "That does not single the choice out"
     )
     report.findings.append(
-        f"At depth {depth}, ablating {study.noun}s {listed([name_of(s) for s in chosen])} "
+        f"At depth {depth}, ablating {_chosen(study)} "
         f"changes the score by {study.change(effects['chosen'])}, against "
-        f"{study.change(effects['random'])} for as many random {study.noun}s. {verdict}: "
+        f"{study.change(effects['random'])} for random sets of that size. {verdict}: "
         f"{rivals} of {_RANDOM_SETS} random sets cost at least as much."
     )
     title = f"Depth {depth}: the chosen {study.noun}s against random sets of their size"
