@@ -17,7 +17,7 @@ notebooks: install
 findings: install
 	for seed in 1 2; do \
 	  $(BIN)/lens-arith train --config pilot --seed $$seed --steps 10000 \
-	    --snapshots 500 1000 1500 2000 3000 --out runs/small/seed-$$seed || exit; \
+	    --snapshots 6000 --out runs/small/seed-$$seed || exit; \
 	done
 	$(BIN)/lens-arith train --config 10m --steps 1500 --out runs/10m
 	$(BIN)/lens-arith sweep assets/sweeps/findings.yaml --out runs/findings

@@ -20,8 +20,8 @@ NAMES = {
     "pilot": "pilot",
     "runs/small/seed-1": "seed 1",
     "runs/small/seed-2": "seed 2",
-    "runs/small/seed-1/snapshots/step-1500": "seed 1, early",
-    "runs/small/seed-2/snapshots/step-1500": "seed 2, early",
+    "runs/small/seed-1/snapshots/step-6000": "seed 1, early",
+    "runs/small/seed-2/snapshots/step-6000": "seed 2, early",
     "10m": "10M",
 }
 CHANGE = "change in accuracy"

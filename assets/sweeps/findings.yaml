@@ -2,7 +2,7 @@
 models:
   - pilot
   - {source: runs/small/seed-*, name: small}
-  - {source: runs/small/seed-*/snapshots/step-1500, name: small-early}
+  - {source: runs/small/seed-*/snapshots/step-6000, name: small-early}
   - {source: runs/10m, name: 10m}
 data:
   mixed: {n: 1000}
