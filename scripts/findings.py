@@ -54,7 +54,10 @@ def specialists(table: pd.DataFrame, attention: pd.DataFrame) -> None:
         gap = intervals.difference(effect(nested), effect(flat)).columns()
         scores = attention[attention["model"] == model].set_index(["layer", "head"])
         looks, matcher = scores.loc[head], scores["value"].idxmax()
-        agreement = sets["nested"]["effect"].corr(sets["deep"]["effect"], "spearman")
+        agreement = {
+            f"Spearman, {name}": f"{sets[name].effect.corr(sets['deep'].effect, 'spearman'):.2f}"
+            for name in ("nested", "flat")
+        }
         rows.append(
             {
                 "model": model,
@@ -64,7 +67,7 @@ def specialists(table: pd.DataFrame, attention: pd.DataFrame) -> None:
                 "difference": quote(gap, "value", "points"),
                 "depth 3": quote(deep, "effect", "points"),
                 "rank there": (sets["deep"]["effect"] <= deep["effect"]).sum(),
-                "Spearman": f"{agreement:.2f}",
+                **agreement,
                 "to its (": f"{quote(looks)}, even {looks['baseline']:.0%}",
                 "most to its (": "{}.{}: {}".format(*matcher, quote(scores.loc[matcher])),
             }
