@@ -13,6 +13,7 @@ from lens_arith.core.sites import RECURRENT_SITES
 from lens_arith.models.interface import Strict
 from lens_arith.models.loans import Borrowable, borrowing
 from lens_arith.models.modules import drawn
+from lens_arith.models.ports import INLET, Port
 from lens_arith.models.runner import Pass, Runner
 from lens_arith.models.spec import ModelSpec
 from lens_arith.models.text import Codec, list_tokenizer
@@ -100,6 +101,12 @@ class LstmRunner(Runner):
         self, resid: Float[Tensor, "batch pos d"], rows: slice | Int[Tensor, " token"]
     ) -> Float[Tensor, "batch pos token"]:
         return self.model.final_norm(resid) @ self.model.unembedding[rows].T
+
+    def ports(self, layer: int) -> list[Port]:
+        return [Port("mixer_in", "resid_pre", INLET.format(layer), self.model.blocks[layer].norm)]
+
+    def inlet(self, layer: int) -> nn.Module:
+        return self.model.blocks[layer].lstm
 
     def untrained(self, seed: int) -> Runner:
         return LstmRunner(Lstm(self.model.spec.but(task=None), seed).to(self.device))

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 from typing import Any
 
 import einops
@@ -16,7 +17,8 @@ from lens_arith.core.sites import ATTENTION_SITES
 from lens_arith.models.loans import borrowing
 from lens_arith.models.modules import drawn
 from lens_arith.models.native import NativeTransformer
-from lens_arith.models.runner import Pass, Runner, repeat_rows
+from lens_arith.models.ports import INLET, Port
+from lens_arith.models.runner import Pass, Runner, repeat_rows, through_norm
 from lens_arith.models.text import Codec, TextFormat
 
 # Settings under which attention is more than project, rotate and mix.
@@ -135,8 +137,29 @@ class NativeRunner(Runner):
     def head_outputs(
         self, layer: int, z: Float[Tensor, "batch pos head d_head"]
     ) -> Float[Tensor, "batch pos head d"]:
-        weights = self.model.blocks[layer].attn.W_O
-        return einops.einsum(z, weights, "batch pos head k, head k d -> batch pos head d")
+        block = self.model.blocks[layer]
+        outputs = einops.einsum(z, block.attn.W_O, "batch pos head k, head k d -> batch pos head d")
+        if not self.model.cfg.use_normalization_before_and_after:
+            return outputs
+        return through_norm(outputs, outputs.sum(2) + block.attn.b_O, block.ln1_post)
+
+    def ports(self, layer: int) -> list[Port]:
+        block, cfg = self.model.blocks[layer], self.model.cfg
+        attn, ports = block.attn, []
+        for kind in "qkv":
+            # With grouped keys, `W_K` repeats each group for its queries, and `_W_K` does not.
+            grouped = self.units[kind] < cfg.n_heads
+            weights = partial(getattr, attn, f"{'_' * grouped}W_{kind.upper()}")
+            norm = partial(self.loan.during, block.ln1)
+            ports.append(Port(kind, "resid_pre", self.sites[kind].name(layer), norm, weights))
+        if not cfg.attn_only:
+            stream = "resid_pre" if cfg.parallel_attn_mlp else "resid_mid"
+            norm = partial(self.loan.during, block.ln2)
+            ports.append(Port("mlp_in", stream, INLET.format(layer), norm))
+        return ports
+
+    def inlet(self, layer: int) -> torch.nn.Module:
+        return self.model.blocks[layer].mlp
 
     def untrained(self, seed: int) -> Runner:
         if isinstance(self.model, NativeTransformer):

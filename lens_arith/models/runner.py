@@ -16,6 +16,7 @@ from lens_arith.core.sites import Layout, Site, layout_in
 from lens_arith.core.storage import digest
 from lens_arith.models.loans import borrowing, loan_of
 from lens_arith.models.modules import runs_user_code
+from lens_arith.models.ports import INLET, Port
 from lens_arith.models.text import Codec, TextFormat
 
 Hook = Callable[[Tensor], Tensor | None]
@@ -115,6 +116,14 @@ class Runner(ABC):
         """What each head adds to the stream, without the layer's bias."""
         raise NotImplementedError
 
+    def ports(self, layer: int) -> list[Port]:
+        """Where the block reads the stream, in the order that it does."""
+        raise InputError(f"{self.model.cfg.model_name} has no edges.")
+
+    def inlet(self, layer: int) -> torch.nn.Module:
+        """The block's MLP, or its mixer if it has no MLP."""
+        raise NotImplementedError
+
     @abstractmethod
     def untrained(self, seed: int) -> "Runner":
         """A model of the same shape and tokenizer with freshly drawn weights."""
@@ -151,10 +160,21 @@ class Runner(ABC):
 
             return listen
 
+        def at_inlet(name: str) -> Callable[..., Any]:
+            def listen(module: Any, inputs: Any) -> Any:
+                edited = listener(name)(module, inputs, inputs[0])
+                return None if edited is None else (edited, *inputs[1:])
+
+            return listen
+
+        inlets = {INLET.format(layer): layer for layer in range(self.n_layers)}
         for name in hooks:
-            if name not in self.model.hook_dict:
+            if name in inlets:
+                self.loan.before(self.inlet(inlets[name]), at_inlet(name))
+            elif name in self.model.hook_dict:
+                self.loan.after(self.model.hook_dict[name], listener(name))
+            else:
                 raise unknown("hook", name, self.model.hook_dict)
-            self.loan.after(self.model.hook_dict[name], listener(name))
         self._set_mode()
         part = Pass(start, past, keep, stop, record, frozenset(hooks))
         hidden = self._forward(tokens.to(self.device), part)
@@ -255,3 +275,16 @@ def repeat_rows(tensor: Float[Tensor, "batch ..."], rows: int) -> Float[Tensor, 
     """Stack copies of a recorded batch until it has `rows`."""
     copies = rows // len(tensor)
     return tensor if copies == 1 else tensor.repeat(copies, *[1] * (tensor.ndim - 1))
+
+
+def through_norm(
+    parts: Float[Tensor, "batch pos part d"], whole: Float[Tensor, "batch pos d"], norm: Hook
+) -> Float[Tensor, "batch pos part d"]:
+    """Each part's share of `norm(whole)`, such that the shares add up to it.
+
+    At one input, an RMS norm scales each dimension by some factor. What the parts leave out of the
+    whole, a bias, is then no constant, and is divided evenly.
+    """
+    normed: Any = norm(whole)
+    scaled = parts * (normed / whole.where(whole != 0, 1))[:, :, None]
+    return scaled + (normed - scaled.sum(2))[:, :, None] / parts.shape[2]

@@ -1,6 +1,6 @@
 """One row for each architecture: where its parts are. The keys are transformers' `model_type`s."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from lens_arith.core import arguments
@@ -44,12 +44,18 @@ class Family:
     logit_shift: int = 1
     loader: str = "AutoModelForCausalLM"
     verified: bool = True
+    # The repr is hashed into the keys of stored runs, so later fields stay out of it.
+    first_norm: str | None = field(default="input_layernorm", repr=False)
+    """Within a block, it reads `resid_pre`. None where the projections read the stream itself."""
 
 
 _GEMMA = Family(
     attn_out="post_attention_layernorm",
     second_norm="pre_feedforward_layernorm",
     mlp_out="post_feedforward_layernorm",
+)
+_MAMBA = Family(
+    final_norm="norm_f", mixer="mamba", first_norm="norm", out="mixer.out_proj", mlp=None
 )
 FAMILIES: dict[str, Family] = {
     "gpt2": Family(
@@ -59,6 +65,7 @@ FAMILIES: dict[str, Family] = {
         attention="attn",
         qkv=("attn.c_attn",),
         out="attn.c_proj",
+        first_norm="ln_1",
         second_norm="ln_2",
         down="mlp.c_proj",
     ),
@@ -68,6 +75,7 @@ FAMILIES: dict[str, Family] = {
         attention="attn",
         qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
         out="attn.out_proj",
+        first_norm="ln_1",
         second_norm=None,
         down="mlp.fc_out",
         attends_in="_attn",
@@ -103,8 +111,8 @@ FAMILIES: dict[str, Family] = {
         logit_shift=0,
         loader="AutoModelForMaskedLM",
     ),
-    "mamba": Family(final_norm="norm_f", mixer="mamba", out="mixer.out_proj", mlp=None),
-    "mamba2": Family(final_norm="norm_f", mixer="mamba2", out="mixer.out_proj", mlp=None),
+    "mamba": _MAMBA,
+    "mamba2": replace(_MAMBA, mixer="mamba2"),
     "dream": Family(causal=False, loader="Qwen2ForCausalLM"),
 }
 
@@ -135,8 +143,9 @@ def add_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:
             In a block: `attention`; `qkv`, its three projections or one fused one, whose outputs
             are in the order `fused`, such as "head qkv d"; `out`, its output projection; `mlp`;
             `down`, the projection that reads the neurons; `attn_out` and `mlp_out`, the modules
-            whose outputs join the stream if a norm follows `out` or `down`; `second_norm` and
-            `closing_norm`, which read `resid_mid` and, in a post-norm block, `resid_post`.
+            whose outputs join the stream if a norm follows `out` or `down`; `first_norm`,
+            `second_norm` and `closing_norm`, which read `resid_pre`, `resid_mid` and, in a
+            post-norm block, `resid_post`.
             Others: `mixer` ("attention", "mamba" or "mamba2"), `causal`, `logit_shift` (how far
             logits stand before their token), `loader` (the transformers class's name),
             `returns_tuple` (whether a block does) and `attends_in` (the method that attends, in a
@@ -158,7 +167,7 @@ def add_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:
 
 def _field(name: str, value: Any) -> Any:
     """A user's value, as the type that `Family` declares for it."""
-    types = {field.name: field.type for field in fields(Family) if field.name != "verified"}
+    types = {own.name: own.type for own in fields(Family) if own.name != "verified"}
     check_choice("field", name, types)
     if name == "qkv":
         paths = tuple(arguments.text(name, path) for path in arguments.ordered(name, value))

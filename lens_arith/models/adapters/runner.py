@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import einops
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
@@ -13,10 +15,11 @@ from lens_arith.core.errors import InputError
 from lens_arith.core.sites import Site
 from lens_arith.models.adapters.adapter import Adapter
 from lens_arith.models.adapters.call import Call
-from lens_arith.models.adapters.wiring import Wiring
+from lens_arith.models.adapters.wiring import Wiring, submodule
 from lens_arith.models.loans import borrowing
 from lens_arith.models.modules import drawn
-from lens_arith.models.runner import Pass, Runner
+from lens_arith.models.ports import INLET, Port, matrix_of
+from lens_arith.models.runner import Pass, Runner, through_norm
 
 
 class _Finished(Exception):
@@ -130,14 +133,52 @@ class AdapterRunner(Runner):
     ) -> Float[Tensor, "batch pos head d"]:
         block = self.model.layers[layer]
         out = block.get_submodule(self.family.out)
-        weights = out.weight.T if isinstance(out, torch.nn.Linear) else out.weight
+        weights = matrix_of(out, z.flatten(2))
         outputs = torch.einsum("bphk,hkd->bphd", z, weights.unflatten(0, z.shape[2:]))
         if self.family.attn_out is None:
             return outputs
-        # Gemma's RMS norm follows. At this input it scales each dimension by some factor.
-        whole = out(z.flatten(2))
-        factors = block.get_submodule(self.family.attn_out)(whole) / whole
-        return outputs * factors.nan_to_num()[:, :, None]
+        return through_norm(outputs, out(z.flatten(2)), block.get_submodule(self.family.attn_out))
+
+    def ports(self, layer: int) -> list[Port]:
+        family, block, inlet = self.family, self.model.layers[layer], INLET.format(layer)
+        if family.closing_norm:
+            raise InputError(
+                f"{self.model.cfg.model_name} has no edges: its blocks norm the stream itself, so "
+                "that is no sum of what its components wrote."
+            )
+
+        def norm(path: str | None) -> Any:
+            return partial(
+                self.loan.during, submodule(block, path) if path else torch.nn.Identity()
+            )
+
+        first = norm(family.first_norm)
+        if family.mixer != "attention":
+            return [Port("mixer_in", "resid_pre", inlet, first)]
+        ports = [
+            Port(k, "resid_pre", self.sites[k].name(layer), first, partial(self._reads, layer, k))
+            for k in "qkv"
+        ]
+        stream = "resid_mid" if "resid_mid" in self.sites else "resid_pre"
+        return [
+            *ports,
+            Port("mlp_in", stream, inlet, norm(family.second_norm or family.first_norm)),
+        ]
+
+    @borrowing
+    def _reads(self, layer: int, kind: str) -> Float[Tensor, "head d d_head"]:
+        paths, cfg, which = self.family.qkv, self.model.cfg, "qkv".index(kind)
+        projection = self.model.layers[layer].get_submodule(paths[which % len(paths)])
+        weights = matrix_of(
+            projection, torch.empty(cfg.d_model, dtype=cfg.dtype, device=cfg.device)
+        )
+        if len(paths) == 3:
+            return weights.unflatten(1, (-1, cfg.d_head)).transpose(0, 1)
+        apart = f"stream ({self.family.fused}) -> qkv head stream d"
+        return einops.rearrange(weights, apart, qkv=3, d=cfg.d_head)[which]
+
+    def inlet(self, layer: int) -> torch.nn.Module:
+        return submodule(self.model.layers[layer], self.family.mlp or "mixer")
 
     @borrowing
     def attention(
