@@ -25,6 +25,7 @@ from lens_arith.engine.budget import Budget
 from lens_arith.engine.cache import Cache, cache_of
 from lens_arith.engine.cells import Cell, content_of
 from lens_arith.engine.edits import Donated
+from lens_arith.engine.labelled_tokens import token_labels
 from lens_arith.engine.labels import By, by_token, group_labels
 from lens_arith.engine.metrics import Measure, Metric, scale_of
 from lens_arith.engine.selection import Indices, Key, components_of
@@ -359,5 +360,6 @@ class Experiment:
                 self._warned.add(message)
                 warn(message)
         origin = self._model() | {"data": data_hash(self.examples), "versions": versions()}
+        origin |= token_labels(self.runner, self.rows)
         origin |= {"settings": {}, **({"warnings": doubts} if doubts else {})}
         return Result(table, per_example, origin, artifacts=dict(artifacts or {}))
