@@ -87,7 +87,7 @@ def test_stored_artifacts_come_back_usable(fixtures, pilot, version):
     right = probe.predict(read.reshape(24, -1)) == [d for e in test for d in e.labels["char_depth"]]
     assert right.mean() == pytest.approx(probed.table["value"][0])
     assert probed.probes[1, 2].coef_.tolist() == probe.weights.tolist()
-    assert probed.plot().layout.title.text == "Probing head for char_depth: pilot"
+    assert probed.plot().layout.title.text.endswith(" head for char_depth")
 
     subspace = swapped.artifacts[1, "equals"]
     assert subspace.site == la.Site("resid_post", 1, positions="equals")

@@ -16,8 +16,8 @@ from lens_arith.core.examples import data_hash
 from lens_arith.core.figure import Figure
 from lens_arith.core.results import Result
 from lens_arith.studies.report import Report, listed, quote
-from lens_arith.viz.figures import circuit_graph
-from lens_arith.viz.page import Section, Table, about
+from lens_arith.viz.circuits import circuit_graph
+from lens_arith.viz.page import Finding, Section, Table, about
 
 _COMMON = ("by", "batch_size")
 _SITES = ("site", "layers", "heads", "neurons", "positions", "per_position")
@@ -62,13 +62,12 @@ def analyse(
 
 def _report(command: str, result: Result) -> Report:
     title = str(Figure.of(result.provenance).title)
-    blocks = [result.plot(), Table("The figures, with 95% intervals", result.table, open=True)]
-    blocks[1:1] = [circuit_graph(result)] if result.components else []
+    blocks = [circuit_graph(result)] if result.components else []
     report = Report(
         title,
         about(result.provenance),
-        _circuit(result),
-        [Section("", blocks)],
+        [*result.provenance.get("warnings", ()), Finding(result.summary(), figure=result.plot())],
+        [Section("", [*_circuit(result), *blocks, Table("Every row", result.table)])],
         {command: result},
     )
     report.tables["per_example"] = result.per_example

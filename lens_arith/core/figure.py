@@ -1,9 +1,15 @@
-"""How an analysis's table is drawn. This only describes a figure, and `viz` draws it."""
+"""How an analysis's table is drawn and summed up. This only describes a figure: `viz` draws it."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from lens_arith.core.errors import warn
+from lens_arith.core.wording import metric_name
+
+if TYPE_CHECKING:
+    from lens_arith.core.results import Result
 
 Caption = str | Callable[[Mapping[str, Any]], str]
 CONTROLS = {
@@ -17,6 +23,8 @@ CONTROLS = {
 class Figure:
     """A heatmap where rows have two places in the model, else points with their intervals.
 
+    Neurons, edges, and heads among MLPs are ranked by size, and the largest are shown.
+
     Attributes:
         title: Text in which `{name}` stands for that argument of the analysis, or a function of
             the arguments by name that gives such a text.
@@ -29,6 +37,10 @@ class Figure:
         diverging: Whether a heatmap's values can have either sign.
         references: Further columns to draw in thin lines, each with its name in the legend.
         from_zero: Whether the axis of the values includes 0.
+        positions: The key column whose token indices are shown as their tokens.
+        sentence: A function of the result that says what it found, for `result.summary()`. It is
+            called as the analysis ends, and its text is saved with the result. The default names
+            the row that stands out in `value`, beside its baseline and `references`.
 
     Example:
         >>> from lens_arith.analysis import Figure
@@ -47,6 +59,8 @@ class Figure:
     diverging: bool = True
     references: Mapping[str, str] = field(default_factory=dict)
     from_zero: bool = True
+    positions: str = "position"
+    sentence: "Callable[[Result], str] | None" = None
 
     def filled(self, settings: Mapping[str, Any]) -> "Figure":
         """The figure of one call.
@@ -58,7 +72,7 @@ class Figure:
             A figure whose title and unit are plain text.
         """
         words = {"metric": "value", **settings}
-        words["metric"] = str(words["metric"]).replace("_", " ")
+        words["metric"] = metric_name(words["metric"])
 
         def word(match: re.Match[str]) -> str:
             value = words.get(match[1], match[0])
@@ -69,7 +83,18 @@ class Figure:
             return text and re.sub(r"\{(\w+)\}", word, text)
 
         own = {name: fill(getattr(self, name)) for name in ("title", "unit", "x", "y")}
-        return replace(self, references=dict(self.references), **own)
+        return replace(self, references=dict(self.references), sentence=None, **own)
+
+    def _summed_up(self, result: "Result") -> "Result":
+        """`result`, holding this figure's sentence in place of any other analysis's."""
+        result.provenance.pop("summary", None)
+        if self.sentence is not None and len(result.table):
+            try:
+                result.provenance["summary"] = str(self.sentence(result))
+            except Exception as error:  # A slip in the wording must not cost the whole run.
+                name = result.provenance["analysis"]
+                warn(f"The sentence of {name} raised {error!r}, so it has the default summary.")
+        return result
 
     @classmethod
     def of(cls, provenance: Mapping[str, Any]) -> "Figure":

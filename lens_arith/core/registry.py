@@ -95,7 +95,7 @@ class Analysis:
             "figure": vars(self.figure.filled(settings)),
             **({"code": self.code} if self.code else {}),
         }
-        return result
+        return self.figure._summed_up(result)
 
 
 def _recorded(arguments: Mapping[str, Any]) -> dict[str, Any]:

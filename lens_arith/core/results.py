@@ -9,9 +9,11 @@ from typing import Any
 
 import pandas as pd
 
+from lens_arith.core import summaries
 from lens_arith.core.artifacts import KINDS, Artifact, Edge, Graph, Probe, Subspace
 from lens_arith.core.encodings import Encoding
 from lens_arith.core.errors import InputError, checked_path
+from lens_arith.core.figure import Figure
 from lens_arith.core.sites import Site
 from lens_arith.core.storage import DamagedError, PathLike, read_stamped, stamp, write_text
 
@@ -27,7 +29,7 @@ def versions() -> dict[str, str]:
 
 @dataclass(eq=False, repr=False)
 class Result:
-    """What an analysis found.
+    """What an analysis found. A notebook shows its summary, its figure and its leading rows.
 
     Attributes:
         table: Key columns, then `value`, its 95% interval `low` to `high`, `n`, and any baselines
@@ -100,6 +102,25 @@ class Result:
         self.provenance.setdefault("settings", {}).update(settings)
         return self
 
+    def summary(self) -> str:
+        """Say the finding in a sentence, with its baseline. Brackets hold 95% intervals.
+
+        Where it names the largest of many rows, that row was picked after the fact: confirm it on
+        other examples.
+
+        Returns:
+            The sentence.
+
+        Example:
+            >>> la.evaluate(la.load("pilot"), la.tasks.arithmetic(40)).summary()
+            'Accuracy is 100.0% (91.2% to 100.0%) on 40 examples.'
+        """
+        if "summary" in self.provenance:
+            return self.provenance["summary"]
+        if self.table.empty:
+            return "The result has no rows."
+        return summaries.default(self, Figure.of(self.provenance))
+
     def plot(self) -> Any:
         """Draw the table.
 
@@ -109,14 +130,19 @@ class Result:
         Example:
             >>> result = la.logit_lens(la.load("pilot"), la.tasks.arithmetic(20))
             >>> result.plot().layout.title.text
-            'Logit lens: pilot'
+            'Logit lens'
         """
         from lens_arith.viz.figures import plot
 
         return plot(self)
 
+    def _ipython_display_(self) -> None:
+        from lens_arith.viz.notebook import show
+
+        show(self)
+
     def _repr_html_(self) -> str:
-        from lens_arith.viz.page import result_html
+        from lens_arith.viz.notebook import result_html
 
         return result_html(self)
 

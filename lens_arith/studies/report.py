@@ -2,24 +2,31 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from lens_arith.core.results import Result
 from lens_arith.core.storage import write_text
+from lens_arith.core.wording import listed as listed
+from lens_arith.core.wording import quote as quote
 from lens_arith.readers.spreadsheet import write_csv
-from lens_arith.viz.page import Section, render
+from lens_arith.viz.page import Finding, Section, render
 
 
 @dataclass
 class Report:
     title: str
     about: str = ""
-    findings: list[str] = field(default_factory=list)
+    opening: list[Finding | str] = field(default_factory=list)
+    """Up to five findings, each with its figure. A bare sentence is a note above them."""
     sections: list[Section] = field(default_factory=list)
     results: dict[str, Result] = field(default_factory=dict)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+
+    @property
+    def findings(self) -> list[str]:
+        """The opening as text, in the page's order."""
+        return [str(own) for own in sorted(self.opening, key=lambda own: isinstance(own, Finding))]
 
     def write(self, folder: Path) -> None:
         for name, result in self.results.items():
@@ -27,18 +34,5 @@ class Report:
         for name, table in ({k: r.table for k, r in self.results.items()} | self.tables).items():
             write_csv(folder / "tables" / f"{name}.csv", table)
         write_text(
-            folder / "report.html", render(self.title, self.findings, self.sections, self.about)
+            folder / "report.html", render(self.title, self.opening, self.sections, self.about)
         )
-
-
-def quote(row: Any, column: str = "value", style: str = ".1%") -> str:
-    """A table's estimate with its interval, for a sentence. The style "points" is for changes."""
-    prefix = "" if column == "value" else f"{column}_"
-    numbers = [row[column], row[f"{prefix}low"], row[f"{prefix}high"]]
-    if style == "points":
-        return "{:+.1f} points ({:+.1f} to {:+.1f})".format(*(100 * number for number in numbers))
-    return "{} ({} to {})".format(*(format(number, style) for number in numbers))
-
-
-def listed(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

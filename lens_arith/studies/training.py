@@ -102,12 +102,12 @@ def train_in(out: Path, run: ArithmeticRun, config: object, force: bool) -> dict
 
 def _report(run: ArithmeticRun, curve: pd.DataFrame) -> Report:
     report = Report(f"Training {run.spec.architecture.name}", tables={"learning_curve": curve})
-    report.findings.append(
+    report.opening.append(
         f"Trained for {curve['step'].iloc[-1]:,} steps, on {curve['examples'].iloc[-1]:,} examples."
     )
     for name in (name for name in ("val", "test") if name in run.sets):
         result = report.results[name] = evaluate(run.model, run.sets[name])
-        report.findings.append(
+        report.opening.append(
             f"Whole answers right on the {name} set: {quote(result.table.iloc[0])}."
         )
         report.about = about(result.provenance)

@@ -161,21 +161,26 @@ def log_axis(figure: go.Figure, values: pd.Series) -> go.Figure:
 
 def ranking(
     table: pd.DataFrame,
-    keys: Sequence[str],
     *,
+    y: Sequence[str],
+    series: Sequence[str] = (),
     value: str = "value",
-    references: Mapping[str, str],
+    references: Mapping[str, str] | None = None,
     title: str,
     unit: str,
 ) -> go.Figure:
-    """One line for each row, the first on top."""
-    place = [key for key in ("layer", "head", "neuron") if key in keys]
-    words = labels(table, [key for key in keys if key not in place], named=True)
-    names = (labels(table, place) + "  " + words).tolist()
-    bars, figure = error_bars(table, value), go.Figure()
-    figure.add_scatter(x=table[value], y=names, error_x=bars, mode="markers", name=text(unit))
+    """A bar for each row, the first on top."""
+    figure, names = go.Figure(), labels(table, y, named=True)
+    for name, rows in table.assign(_y=names).groupby(labels(table, series, named=True), sort=False):
+        figure.add_bar(
+            x=rows[value],
+            y=rows["_y"],
+            orientation="h",
+            name=name or text(unit),
+            error_x=error_bars(rows, value),
+        )
     for symbol, (column, label) in zip(
-        ["line-ns-open", *_SYMBOLS[1:]], references.items(), strict=False
+        ["line-ns-open", *_SYMBOLS[1:]], (references or {}).items(), strict=False
     ):
         marker = {"symbol": symbol, "color": GREY, "size": 9}
         figure.add_scatter(
@@ -183,7 +188,4 @@ def ranking(
         )
     figure.update_xaxes(title=text(unit), rangemode="tozero")
     figure.update_yaxes(type="category", autorange="reversed", automargin=True)
-    figure.update_layout(
-        legend={"orientation": "h", "y": 0, "yanchor": "bottom", "yref": "container"}
-    )
-    return finish(figure, title, 200 + 22 * len(table))
+    return finish(figure, title, 200 + 22 * names.nunique())

@@ -1,39 +1,110 @@
 """The figure that suits a result."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from jaxtyping import Float
 
+from lens_arith.core import wording
 from lens_arith.core.errors import check_choice
 from lens_arith.core.figure import Figure
 from lens_arith.core.results import Result
 from lens_arith.core.views import AttentionView
+from lens_arith.core.wording import COMPONENT
 from lens_arith.viz.charts import heatmap, lines, log_axis, ranking
-from lens_arith.viz.style import COLOURS, finish, text
+from lens_arith.viz.circuits import circuit_graph as circuit_graph
+from lens_arith.viz.style import subtitled
 
-_HALF_BOX = np.array([[0.065], [0.16]])
-_PLACES = ("layer", "head", "neuron", "position", "token")
+_TOP = 20
+_MOST_ROWS = 40
+_ACROSS = ("position", "token")
 
 
 def plot(result: Result) -> go.Figure:
-    figure = Figure.of(result.provenance)
-    title = f"{figure.title}: {result.provenance['model']['name']}"
-    return draw(result.table, result.keys, replace(figure, title=title))
+    return draw(result.table, result.keys, Figure.of(result.provenance), result.provenance)
 
 
-def draw(table: pd.DataFrame, keys: Sequence[str], figure: Figure) -> go.Figure:
-    """A heatmap where rows have two coordinates in the model, else points with their intervals."""
+def draw(
+    table: pd.DataFrame,
+    keys: Sequence[str],
+    figure: Figure,
+    provenance: Mapping[str, Any] | None = None,
+) -> go.Figure:
+    """`provenance` names the positions and the components, and gives the subtitle."""
     for name in filter(None, (figure.value, figure.x, figure.y)):
         check_choice("column to draw", name, table.columns)
+    origin, keys = provenance or {}, list(keys)
+    rows, selection = table, ""
+    if figure.top or _is_ranked(table, keys, figure):
+        rows, selection = _leading(table, keys, figure, origin.get("settings", {}).get("site"))
+        keys = ["component", *(key for key in keys if key not in COMPONENT)]
+    drawn = _chart(_named(rows, keys, figure, origin), keys, figure)
+    return subtitled(drawn, *facts(table, origin), selection)
+
+
+def facts(table: pd.DataFrame, provenance: Mapping[str, Any]) -> list[str]:
+    """The model, the metric and n."""
+    metric = str(provenance.get("settings", {}).get("metric", ""))
+    counts = dict.fromkeys(table["n"].dropna().agg(["min", "max"]).dropna() if "n" in table else ())
+    return [
+        provenance.get("model", {}).get("name", ""),
+        wording.metric_name(metric),
+        "n = " + " to ".join(f"{count:,.0f}" for count in counts) if counts else "",
+    ]
+
+
+def _is_ranked(table: pd.DataFrame, keys: Sequence[str], figure: Figure) -> bool:
+    """Whether the components fill no grid that can be read."""
+    if figure.x:
+        return False
+    if "sender" in keys or "neuron" in keys:
+        return True
+    return "head" in keys and (bool(table["head"].isna().any()) or bool(set(_ACROSS) & set(keys)))
+
+
+def _leading(
+    table: pd.DataFrame, keys: Sequence[str], figure: Figure, site: Any
+) -> tuple[pd.DataFrame, str]:
+    """The rows of the largest components, named in a column of their own, and what was left out."""
+    own = [key for key in keys if key in COMPONENT]
+    sizes = wording.sizes(table, figure.value, figure.diverging)
+    is_map = not figure.top and bool(set(_ACROSS) & set(keys))
+    owners = np.arange(len(table))
+    if not figure.top and len(own) < len(keys):
+        owners = table.groupby(own, dropna=False, sort=False).ngroup().to_numpy()
+        sizes = pd.Series(sizes).groupby(owners).max().to_numpy()
+    order, most = np.arange(len(sizes)), figure.top or _TOP
+    # A map that has room for every component keeps them in the model's order.
+    if is_map and len(sizes) <= _MOST_ROWS:
+        most = _MOST_ROWS
+    elif not figure.top:
+        order = np.argsort(-sizes, kind="stable")
+    rows = table.iloc[np.concatenate([np.flatnonzero(owners == i) for i in order[:most]])]
+    names = [wording.component({key: row[key] for key in own}, site) for _, row in rows.iterrows()]
+    left_out = f"the top {most} of {len(sizes):,}" if len(sizes) > most else ""
+    return rows.assign(component=names), left_out
+
+
+def _named(
+    table: pd.DataFrame, keys: Sequence[str], figure: Figure, provenance: Mapping[str, Any]
+) -> pd.DataFrame:
+    """With tokens in place of indices."""
+    if figure.positions in keys:
+        column = table[figure.positions]
+        names = wording.position_names(provenance, column.dropna().unique())
+        table = table.assign(**{figure.positions: column.map(names)})
+    if "answer_token" in keys and (table["answer_token"] == -1).any():
+        table = table.assign(answer_token=table["answer_token"].astype(object).replace(-1, "end"))
+    return table
+
+
+def _chart(table: pd.DataFrame, keys: list[str], figure: Figure) -> go.Figure:
     shared: dict[str, Any] = {"value": figure.value, "title": figure.title, "unit": figure.unit}
     references = {name: label for name, label in figure.references.items() if name in table}
     if figure.top:
-        return ranking(table.head(figure.top), keys, references=references, **shared)
+        return ranking(table, y=keys, references=references, **shared)
     if figure.x and figure.y:
         facets = [key for key in keys if key not in (figure.x, figure.y)]
         diverging = figure.diverging and table[figure.value].min() < 0
@@ -44,19 +115,12 @@ def draw(table: pd.DataFrame, keys: Sequence[str], figure: Figure) -> go.Figure:
         series = [key for key in keys if key != figure.x]
         drawn = lines(table, x=[figure.x], series=series, references=references, **shared)
         return log_axis(drawn, table[figure.x]) if figure.log_x else drawn
-    if "site" in keys and "head" in keys and not {"position", "neuron"} & set(keys):
-        # Whole components stand in columns of their own, beside the heads.
-        column = [
-            site if pd.isna(head) else head for site, head in table[["site", "head"]].to_numpy()
-        ]
-        if table.loc[table["head"].notna(), "site"].nunique() == 1:
-            table = table.assign(head=column, layer=table["layer"].fillna("none"))
-            keys = [key for key in keys if key != "site"]
-    places = [key for key in _PLACES if key in keys]
+    places = [key for key in ("component", "layer", "head", *_ACROSS) if key in keys]
     others = [key for key in keys if key not in places]
+    if places == ["component"]:
+        return ranking(table, y=places, series=others, references=references, **shared)
     if len(places) > 1:
-        across = places[-1:] if places[-1] in ("position", "token") else places[1:]
-        down = [key for key in places if key not in across]
+        down, across = places[:-1], places[-1:]
         return heatmap(table, x=across, y=down, facets=others, diverging=figure.diverging, **shared)
     x = places or others[-1:]
     series, joined = [key for key in others if key not in x], places == ["layer"]
@@ -106,61 +170,3 @@ def attention_figure(view: AttentionView) -> go.Figure:
         diverging=False,
     )
     return figure.update_traces(texttemplate=None)
-
-
-def _route(
-    places: dict[str, tuple[float, float]], sender: str, receiver: str
-) -> Float[np.ndarray, "2 point"]:
-    """The straightest arc that passes behind no other component, or else the clearest."""
-    t = np.linspace(0, 1, 80)
-    line = np.outer(places[sender], 1 - t) + np.outer(places[receiver], t)
-    others = np.reshape([p for n, p in places.items() if n not in (sender, receiver)], (-1, 2, 1))
-
-    def clearance(arc: np.ndarray) -> float:
-        return float((abs(arc - others) / _HALF_BOX).max(1).min(initial=1))
-
-    bends = sorted(np.arange(-10, 11) / 50, key=abs)
-    return max((line + np.outer([bend, 0], 4 * t * (1 - t)) for bend in bends), key=clearance)
-
-
-def circuit_graph(result: Result) -> go.Figure:
-    """Components by layer. A line's width is the effect of that direct path."""
-    rows: dict[float, list[str]] = {}
-    for site in result.components:
-        rows.setdefault(site.layer + 0.5 * (site.kind in ("mlp_out", "neuron")), []).append(
-            str(site)
-        )
-    rows[max(rows, default=0) + 0.7] = ["logits"]
-    places = {
-        name: ((i + 0.5) / len(names) + 0.06 * (-1) ** int(y) * (len(names) == 1), y)
-        for y, names in rows.items()
-        for i, name in enumerate(names)
-    }
-    edges = sorted(result.provenance["edges"], key=lambda edge: -abs(edge[2]))[: 2 * len(places)]
-    figure = go.Figure()
-    for sender, receiver, effect in edges:
-        x, y = _route(places, sender, receiver)
-        line = {"width": 0.5 + 6 * abs(effect / (edges[0][2] or 1)), "color": COLOURS[effect > 0]}
-        figure.add_scatter(x=x, y=y, mode="lines", line=line, opacity=0.55, hoverinfo="skip")
-    for name, (across, up) in places.items():
-        figure.add_annotation(
-            x=across,
-            y=up,
-            text=text(name),
-            showarrow=False,
-            bgcolor="white",
-            bordercolor="#555",
-            borderpad=3,
-        )
-    figure.update_xaxes(visible=False, range=[0, 1]).update_yaxes(
-        title="layer",
-        showgrid=False,
-        zeroline=False,
-        tickvals=sorted({site.layer for site in result.components}),
-        range=[min(rows) - 0.3, max(rows) + 0.3],
-    )
-    title = (
-        f"The circuit and its {len(edges)} strongest direct paths (blue helps the answer, orange "
-        "hinders it)"
-    )
-    return finish(figure.update_layout(showlegend=False), title, 200 + 55 * len(rows))

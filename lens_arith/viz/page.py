@@ -14,9 +14,9 @@ import jinja2
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
-from lens_arith.core.results import Result
 from lens_arith.core.storage import asset
 from lens_arith.core.views import AttentionView
+from lens_arith.viz.style import DARK
 
 _MOST_ROWS = 300
 
@@ -26,6 +26,21 @@ class Table:
     caption: str
     frame: pd.DataFrame
     open: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a report opens with."""
+
+    claim: str
+    """One short sentence in plain words."""
+    evidence: str = ""
+    """The numbers behind it, each with its baseline."""
+    figure: Any = None
+    """A plotly figure or an `AttentionView`, which stands beside the words."""
+
+    def __str__(self) -> str:
+        return f"{self.claim} {self.evidence}".strip()
 
 
 @dataclass(frozen=True)
@@ -105,14 +120,29 @@ def _block(block: Any) -> dict[str, Any]:
 
 
 def render(
-    title: str, findings: Sequence[str], sections: Sequence[Section], about: str = ""
+    title: str, opening: Sequence[Finding | str], sections: Sequence[Section], about: str = ""
 ) -> str:
+    """In `opening`, a bare sentence is a note that stands above the findings."""
+    notes = [note for note in opening if isinstance(note, str)]
+    findings = [
+        (own, None if own.figure is None else _block(own.figure))
+        for own in opening
+        if isinstance(own, Finding)
+    ]
     parts = [(section.title, [_block(block) for block in section.blocks]) for section in sections]
     kinds = {block["kind"] for _, blocks in parts for block in blocks}
+    kinds |= {block["kind"] for _, block in findings if block}
     scripts = [get_plotlyjs()] if "plotly" in kinds else []
     scripts += [_circuitsvis()] if "attention" in kinds else []
-    page = _template("report.html")
-    return page.render(title=title, findings=findings, sections=parts, scripts=scripts, about=about)
+    return _template("report.html").render(
+        title=title,
+        notes=notes,
+        findings=findings,
+        sections=parts,
+        scripts=scripts,
+        about=about,
+        dark=DARK,
+    )
 
 
 def about(provenance: dict[str, Any]) -> str:
@@ -124,12 +154,8 @@ def about(provenance: dict[str, Any]) -> str:
     )
 
 
-def result_html(result: Result) -> str:
-    caption = (
-        f"{result.provenance['analysis']} on {result.provenance['model']['name']}, with 95% "
-        "intervals"
-    )
-    return _template("block.html").render(block=_table(Table(caption, result.table, open=True)))
+def table_html(table: Table) -> str:
+    return _template("block.html").render(block=_table(table))
 
 
 def attention_html(view: AttentionView) -> str:

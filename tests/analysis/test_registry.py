@@ -259,7 +259,7 @@ def test_the_manuals_analysis_runs_everywhere(plugin, pilot, tmp_path, browse):
         alike = la.ablate(pilot, examples, components=cut, **SOFT)
         assert value == pytest.approx(alike.table["value"][0], abs=1e-4)
     title = "Cutting attn_out from each layer on"
-    assert result.plot().layout.title.text == f"{title}: pilot"
+    assert result.plot().layout.title.text == title
 
     entry = {"analysis": "cut_from", "settings": {"site": "attn_out", **SOFT}}
     sweep = {"models": ["pilot"], "data": {"mixed": {"n": 30}}, "analyses": [entry]}

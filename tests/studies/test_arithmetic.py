@@ -27,7 +27,7 @@ def test_the_demo_draws_every_figure_offline(tmp_path, cli, browse):
         == page.locator(".figure:has(.main-svg .cartesianlayer)").count()
         == 10
     )
-    assert page.locator("#findings li").all_inner_texts() == out.strip().split("\n\n")
+    assert page.locator("#findings .note").all_inner_texts() == out.strip().split("\n\n")
     status, again, err = cli("demo", "--n", 40, "--out", tmp_path)
     assert (status, again) == (0, out) and "Reusing" in err
 

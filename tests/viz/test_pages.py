@@ -33,7 +33,7 @@ def test_labels_and_model_names_stay_text(tmp_path, browse):
     blocks = [*(result.plot() for result in results), Table(MARKUP, results[0].table, open=True)]
     Report(MARKUP, MARKUP, [MARKUP], [Section(MARKUP, blocks)]).write(tmp_path)
     page = browse(tmp_path / "report.html")
-    assert page.locator(".gtitle").first.text_content() == f"Accuracy: {MARKUP}"
+    assert page.locator(".gtitle-subtitle").first.text_content().startswith(f"{MARKUP} · accuracy")
     assert (
         page.locator(".xtick").first.text_content()
         == page.locator("td").first.inner_text()

@@ -13,6 +13,8 @@ from lens_arith.core.figure import Figure
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Site
+from lens_arith.core.summaries import Phrases
+from lens_arith.core.wording import COMPONENT
 from lens_arith.engine.batches import Batch, encode
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.finite import finite
@@ -22,9 +24,20 @@ from lens_arith.engine.selection import Key
 from lens_arith.models.runner import Runner
 
 
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top(signed=True)
+    groups = [key for key in say.keys if key not in COMPONENT]
+    own = say.table[(say.table[groups].map(str) == [str(row[key]) for key in groups]).all(axis=1)]
+    return (
+        f"The largest direct part of the logit difference{say.group(row)} comes from "
+        f"{say.place(row)}: {say.quote(row)} of {say.number(own['value'].sum())} in all."
+    )
+
+
 @analysis(
     inputs=lambda options: ["examples"] if "versus" in options else ["examples", "versus"],
-    figure=Figure("Direct logit attribution"),
+    figure=Figure("What each part adds directly to the logit difference", sentence=_sentence),
 )
 def attribute_logits(
     model: Any,

@@ -1,5 +1,6 @@
 """Score a model as it is."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lens_arith.core.errors import InputError
@@ -7,12 +8,35 @@ from lens_arith.core.examples import Examples
 from lens_arith.core.figure import Figure
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
+from lens_arith.core.summaries import Phrases
+from lens_arith.core.wording import capital
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.labels import By
 from lens_arith.engine.metrics import Measure, scale_of
 
 
-@analysis(figure=Figure(lambda settings: settings["metric"].capitalize()))
+def _title(settings: Mapping[str, Any]) -> str:
+    return capital(settings["metric"]) + (" by {by}" if settings.get("by") is not None else "")
+
+
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    best = say.top()
+    if len(say.table) == 1:
+        examples = f"{best['n']:,} example" + "s" * (best["n"] > 1)
+        return f"{capital(say.metric)} is {say.quote(best)} on {examples}{say.group(best)}."
+    if say.table["value"].nunique() == 1:
+        return (
+            f"{capital(say.metric)} is {say.number(best['value'])} in all {len(say.table)} groups."
+        )
+    worst = say.table.nsmallest(1, "value", keep="last").to_dict("records")[0]
+    return (
+        f"{capital(say.metric)} runs from {say.quote(worst)}{say.group(worst)} to "
+        f"{say.quote(best)}{say.group(best)}."
+    )
+
+
+@analysis(figure=Figure(_title, sentence=_sentence))
 def evaluate(
     model: Any,
     examples: Examples,

@@ -15,6 +15,8 @@ from lens_arith.core.figure import Figure
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, as_positions
+from lens_arith.core.summaries import Phrases
+from lens_arith.core.wording import capital, position_phrase
 from lens_arith.engine.activations import locate
 from lens_arith.engine.batches import Batch, Row, encode
 from lens_arith.engine.experiment import Experiment
@@ -53,8 +55,20 @@ def _positions(name: str, value: Any) -> Positions:
     return tuple(arguments.selected(name, value, arguments.text_or_whole))
 
 
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top("effect")
+    return (
+        f"{capital(say.place(row))} is the most selective: it gives {say.quote(row)} of its "
+        f"attention to {position_phrase(say.provenance, row['target'])}"
+        f"{say.against(row, baseline='if it attended evenly')}."
+    )
+
+
 @analysis(
-    figure=Figure("What each head attends to", diverging=False),
+    figure=Figure(
+        "What each head attends to", diverging=False, positions="target", sentence=_sentence
+    ),
     query=_positions,
     key=_positions,
 )

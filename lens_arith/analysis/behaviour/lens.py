@@ -1,7 +1,7 @@
 """Read the residual stream through the unembedding: layer by layer, or a component at a time."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from lens_arith.core.figure import Figure
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, Site
+from lens_arith.core.summaries import Phrases
+from lens_arith.core.wording import capital, each
 from lens_arith.engine.batches import Batch
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.labels import By, by_token
@@ -23,10 +25,37 @@ from lens_arith.engine.metrics import Measure, Metric, scale_of
 from lens_arith.engine.selection import Indices, Key, key_of
 
 
+def _title(settings: Mapping[str, Any]) -> str:
+    site = settings.get("site")
+    return f"What {each(site)} writes to the logits" if site in WRITERS else "Logit lens"
+
+
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    if say.settings["site"] in WRITERS:
+        row = say.top(signed=True)
+        token = f"“{row['token']}”" if "token" in row else "the answer's first token"
+        return (
+            f"{capital(say.place(row))} writes most to the logit of {token}"
+            f"{say.group(row, 'token')}: {say.change(row, 'value')}."
+        )
+    first, last = say.table["layer"].min(), say.table["layer"].max()
+    end = say.top(among=say.table[say.table["layer"] == last])
+    same = [key for key in say.keys if key != "layer"]
+    path = say.table[(say.table[same].map(str) == [str(end[key]) for key in same]).all(axis=1)]
+    start = say.top(among=path[path["layer"] == path["layer"].min()])
+    opening = f"Through the logit lens, {say.metric}{say.group(end)} is"
+    if first == last:
+        whole = say.against(end, baseline="from the whole model")
+        return f"{opening} {say.quote(end)} at layer {last}{whole}."
+    return (
+        f"{opening} {say.quote(start)} at layer {start['layer']}, and {say.quote(end)} at layer "
+        f"{last}."
+    )
+
+
 @analysis(
-    figure=Figure(
-        lambda settings: "What {site} writes" if settings.get("site") in WRITERS else "Logit lens",
-    ),
+    figure=Figure(_title, sentence=_sentence),
     tokens=lambda name, value: list(dict.fromkeys(arguments.answers(name, value))),
 )
 def logit_lens(

@@ -13,6 +13,8 @@ from lens_arith.core.options import site_kinds
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, Site
+from lens_arith.core.summaries import Phrases
+from lens_arith.core.wording import capital, edited
 from lens_arith.engine.batches import Row, encode
 from lens_arith.engine.edits import Donated, Edit, Function, Mean, Zero
 from lens_arith.engine.encoded import Encoded
@@ -44,22 +46,35 @@ def edit_for(
     return Mean(reference, by_position=method == "position_mean", batch_size=batch_size)
 
 
-def _title(settings: Mapping[str, Any]) -> str:
-    what, method = "{site}" if settings["site"] else "components", settings["method"]
+def _doing(settings: Mapping[str, Any], one: str = "") -> str:
+    """What is done to `one` component, or else to all that the call names."""
+    what, method = edited(settings, one), settings["method"]
     if method.startswith("encoding "):
-        return f"Editing {what} with a fitted encoding"
+        return f"Writing a fitted encoding into {what}"
+    if method.startswith("subspace "):
+        return f"Removing a subspace of {what}"
+    if method.startswith("function "):
+        return f"Editing {what} with {method.removeprefix('function ')}"
+    return f"{capital(method.replace('_', '-'))}-ablating {what}"
+
+
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top("effect", signed=True)
     return (
-        f"Removing a subspace of {what}"
-        if method.startswith("subspace ")
-        else f"Ablating {what} ({{method}})"
+        f"{_doing(say.settings, say.place(row))} changes {say.metric}{say.group(row)} "
+        f"{'most, ' * (len(say.table) > 1)}by {say.change(row)}: from "
+        f"{say.number(row['baseline'])} to {say.number(row['value'])}.{say.doubt(row)}"
+        f"{say.ties(row, 'effect')}"
     )
 
 
 @analysis(
     figure=Figure(
-        _title,
+        _doing,
         "change in {metric}",
         value="effect",
+        sentence=_sentence,
     ),
     site=site_kinds,
 )

@@ -16,6 +16,8 @@ from lens_arith.core.figure import CONTROLS, Figure
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, as_positions
+from lens_arith.core.summaries import AGAINST, Phrases
+from lens_arith.core.wording import each
 from lens_arith.engine.batches import Row
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.selection import Indices, Key, each_position, key_of
@@ -39,14 +41,36 @@ def _subspace(name: str, value: Any) -> Subspace:
     return value
 
 
+def _swapped(settings: Mapping[str, Any], hypothesis: str | None = None) -> str:
+    variable = hypothesis or settings.get("variable") or "a bracket's value"
+    if isinstance(variable, Mapping):
+        return "each variable"
+    return "a variable" if variable.startswith("function ") else variable
+
+
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top()
+    rank = say.settings.get("rank")
+    controls = say.against(
+        row,
+        baseline="with no swap",
+        control="for a subspace learned on shuffled answers",
+        untrained=AGAINST["untrained"],
+    )
+    return (
+        f"Swapping {f'{rank} dimensions of ' * bool(rank)}{say.place(row)} gives the answer that "
+        f"{_swapped(say.settings, row.get('hypothesis'))} predicts "
+        f"{'most often, ' * (len(say.table) > 1)}{say.quote(row)} of the time{controls}."
+        f"{say.ties(row)}"
+    )
+
+
 @analysis(
     inputs=lambda options: ["test"] if options.get("rank") is None else ["test", "train"],
     figure=Figure(
-        lambda settings: (
-            "Interchanging a variable in {site}"
-            if settings.get("variable")
-            else "Interchanging a bracket's value in {site}"
-        ),
+        lambda settings: f"Interchanging {_swapped(settings)} in {each(settings['site'])}",
+        sentence=_sentence,
         diverging=False,
         references=_BESIDE | {"untrained": CONTROLS["untrained"]},
     ),

@@ -1,6 +1,6 @@
 """Put a clean run's activations into a corrupted run, and see what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,6 +26,8 @@ from lens_arith.core.options import OPTIONS, site_kinds
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, Site, as_positions
+from lens_arith.core.summaries import Phrases
+from lens_arith.core.wording import components, edited, quote
 from lens_arith.engine.batches import Row, check_positions
 from lens_arith.engine.cells import Cell
 from lens_arith.engine.choices import CONTRASTS
@@ -45,10 +47,38 @@ def _receiver(name: str, value: Any) -> str | list[Site]:
     return str(value) if isinstance(value, str) else OPTIONS["keep"].convert(name, value)
 
 
+def _doing(settings: Mapping[str, Any], one: str = "") -> str:
+    """What is done to `one` component, or else to all that the call names."""
+    what = edited(settings, one)
+    if receivers := settings.get("receiver"):
+        what = f"the direct path from {what} to {components(receivers)}"
+    return f"{'Gradient-patching' if settings.get('gradient_steps') else 'Patching'} {what}"
+
+
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top("effect", signed=True)
+    doing, most = _doing(say.settings, say.place(row)), "most" * (len(say.table) > 1)
+    if say.settings["normalize"]:
+        exact = f" Patched exactly, it is {row['exact']:.1%}." if "exact" in row else ""
+        return (
+            f"{doing} {'matters most: it ' * bool(most)}restores {quote(row)} of the gap in "
+            f"{say.metric} between the corrupted and the clean run{say.group(row)}.{exact}"
+            f"{say.doubt(row)}{say.ties(row)}"
+        )
+    exact = f" Patched exactly, it is {say.number(row['exact'])}." if "exact" in row else ""
+    return (
+        f"{doing} moves {say.metric}{say.group(row)}{f' {most}' * bool(most)}, to {say.quote(row)}"
+        f"{say.against(row, baseline='in the corrupted run', clean='in the clean run')}.{exact}"
+        f"{say.doubt(row)}{say.ties(row)}"
+    )
+
+
 @analysis(
     figure=Figure(
-        lambda settings: "Patching {site}" if settings["site"] else "Patching components",
+        _doing,
         lambda settings: "share of {metric} restored" if settings["normalize"] else "{metric}",
+        sentence=_sentence,
     ),
     site=site_kinds,
     normalize=arguments.flag,

@@ -23,6 +23,8 @@ from lens_arith.core.intervals import Estimate, Sample
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions
+from lens_arith.core.summaries import AGAINST, Phrases
+from lens_arith.core.wording import each
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.selection import Indices
 from lens_arith.engine.summary import Entry
@@ -36,11 +38,25 @@ _RIVALS = {
 }
 
 
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top()
+    rivals = {"line": "for a line", "polynomial": "for a polynomial"}
+    controls = say.against(
+        row, **rivals, control=AGAINST["control"], untrained=AGAINST["untrained"]
+    )
+    return (
+        f"A helix for {say.settings['label']} fits best in {say.place(row)}, with R² "
+        f"{say.quote(row)} on held-out values{controls}."
+    )
+
+
 @analysis(
     figure=Figure(
-        "A helix for {label} in {site}",
+        lambda settings: f"A helix for {{label}} in {each(settings['site'])}",
         "R² on held-out values",
         references=_RIVALS | {name: CONTROLS[name] for name in ("control", "untrained")},
+        sentence=_sentence,
     ),
     linear=arguments.flag,
 )

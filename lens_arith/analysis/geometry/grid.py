@@ -13,6 +13,8 @@ from lens_arith.core.figure import Figure
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, Site
+from lens_arith.core.summaries import Phrases
+from lens_arith.core.wording import capital, component
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.labels import by_token, label_column
 
@@ -23,11 +25,21 @@ def _one_site(name: str, value: Any) -> Site:
     return value
 
 
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top(signed=True)
+    return (
+        f"{capital(component(say.settings['site']))} is most active{say.group(row)}, at "
+        f"{say.quote(row)}, against a mean of {say.number(say.table['value'].mean())}."
+    )
+
+
 @analysis(
     figure=Figure(
         lambda settings: f"{str(Site(**settings['site'])).capitalize()} over {{x}} and {{y}}",
         x="{across}",
         y="{down}",
+        sentence=_sentence,
     ),
     site=_one_site,
     x=arguments.text_or_whole,

@@ -17,6 +17,7 @@ from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, Site
 from lens_arith.core.storage import digest
+from lens_arith.core.summaries import Phrases
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.labels import label_value, numbers_of
 from lens_arith.engine.selection import Indices
@@ -25,6 +26,17 @@ from lens_arith.engine.summary import Entry
 _ACCEPTED, _FEWEST, _RAREST = 0.6, 3, 0.01
 Ranks = Int[np.ndarray, "prompt 2*neuron"]
 """Each prompt's place from the top for each neuron, and then from the bottom."""
+
+
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top(among=say.table.head(1))
+    controls = say.against(row, baseline="by chance", untrained="at best in an untrained model")
+    return (
+        f"A rule is accepted for {say.table['accepted'].sum():,} of {len(say.table):,} neurons. "
+        f"The clearest is {say.place(row)}: “{row['rule']}” holds for {say.quote(row)} of the "
+        f"prompts where it is {row['side']}{controls}."
+    )
 
 
 @analysis(
@@ -36,6 +48,7 @@ Ranks = Int[np.ndarray, "prompt 2*neuron"]
             "untrained": f"best neuron of an {CONTROLS['untrained']}",
         },
         top=20,
+        sentence=_sentence,
     ),
     labels=lambda name, value: arguments.selected(name, value, arguments.text_or_whole),
 )

@@ -22,6 +22,8 @@ from lens_arith.core.intervals import Estimate, Sample
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions
+from lens_arith.core.summaries import AGAINST, Phrases
+from lens_arith.core.wording import each
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.selection import Indices
 from lens_arith.engine.summary import Entry
@@ -29,13 +31,24 @@ from lens_arith.engine.summary import Entry
 _FEWEST, _WHOLE_PERIODS, _WIDEST = 8, 12, 4000
 
 
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top()
+    controls = say.against(row, baseline="by chance", untrained=AGAINST["untrained"])
+    return (
+        f"The strongest period of {say.settings['label']} is {row['period']:.3g}, in "
+        f"{say.place(row)}: it explains {say.quote(row)} of the variance{controls}."
+    )
+
+
 @analysis(
     figure=Figure(
-        "Periods of {label} in {site}",
+        lambda settings: f"Periods of {{label}} in {each(settings['site'])}",
         "share of variance",
         x="period",
         log_x=True,
         references={"baseline": "chance"},
+        sentence=_sentence,
     )
 )
 def spectrum(

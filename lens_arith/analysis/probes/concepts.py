@@ -20,6 +20,7 @@ from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, Site
 from lens_arith.core.storage import digest
+from lens_arith.core.summaries import Phrases
 from lens_arith.engine.cells import Target
 from lens_arith.engine.edits import Function
 from lens_arith.engine.experiment import Experiment
@@ -42,7 +43,23 @@ class _Concept(NamedTuple):
     """All that decides what `fit` does."""
 
 
-@analysis(figure=Figure("Erasing {label}", "change in {metric}", value="effect"))
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top("specific", signed=True)
+    doing = "Steering" if "amount" in say.settings else "Erasing"
+    return (
+        f"{doing} {say.settings['label']} in {say.place(row)} changes {say.metric} by "
+        f"{say.change(row)}, from {say.number(row['baseline'])}. Beyond what a random direction "
+        f"does, that is {say.change(row, 'specific')}"
+        f"{', the most of any layer' * (len(say.table) > 2)}.{say.doubt(row, 'specific')}"
+    )
+
+
+@analysis(
+    figure=Figure(
+        "Erasing {label} at each layer", "change in {metric}", value="effect", sentence=_sentence
+    )
+)
 def erase(
     model: Any,
     train: Examples,
@@ -92,7 +109,13 @@ def erase(
 
 
 @analysis(
-    figure=Figure("Steering {label}", "change in {metric}", value="effect"), amount=arguments.number
+    figure=Figure(
+        "Steering {label} by {amount} at each layer",
+        "change in {metric}",
+        value="effect",
+        sentence=_sentence,
+    ),
+    amount=arguments.number,
 )
 def steer(
     model: Any,

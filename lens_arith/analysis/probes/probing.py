@@ -19,6 +19,8 @@ from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, Site
 from lens_arith.core.storage import PathLike
+from lens_arith.core.summaries import AGAINST, Phrases
+from lens_arith.core.wording import each
 from lens_arith.engine.activations import POOLS
 from lens_arith.engine.batches import Row, answer_index
 from lens_arith.engine.experiment import Experiment
@@ -37,9 +39,27 @@ from lens_arith.engine.summary import Entry, sample_size
 _OWN_COLUMNS = ("samples", "selectivity")
 
 
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    row = say.top()
+    controls = say.against(row, **AGAINST)
+    highs = [row[f"{name}_high"] for name in AGAINST if f"{name}_high" in row]
+    doubt = (
+        "" if all(row["low"] > high for high in highs) else " That is not clearly above them all."
+    )
+    return (
+        f"A probe reads {say.settings['label']} best from {say.place(row)}{say.group(row)}, with "
+        f"{say.metric} {say.quote(row)}{controls}.{doubt}{say.ties(row)}"
+    )
+
+
 @analysis(
     figure=Figure(
-        "Probing {site} for {label}", diverging=False, references=CONTROLS, from_zero=False
+        lambda settings: f"Probing {each(settings['site'])} for {{label}}",
+        diverging=False,
+        references=CONTROLS,
+        from_zero=False,
+        sentence=_sentence,
     ),
     base=arguments.count,
 )

@@ -32,12 +32,12 @@ def measure(study: Study) -> None:
     figures = listed([f"{quote(row)} at depth {row['depth']}" for row in table.to_dict("records")])
     if overall.value < _ABLE:
         study.metric = "log_prob"
-        report.findings.append(
+        report.opening.append(
             f"This model cannot do the task: it gets {quote(overall.columns())} of whole answers "
             "right. What follows describes its guesses, not arithmetic, and ablations are scored "
             "by the log probability of the right answer, since there is little accuracy to lose."
         )
-    report.findings.append(f"Whole answers are right {figures}. Brackets hold 95% intervals.")
+    report.opening.append(f"Whole answers are right {figures}. Brackets hold 95% intervals.")
     figure = lines(
         table,
         x=["depth"],

@@ -83,7 +83,7 @@ def probes(study: Study) -> None:
         if lead.low > 0
         else "So this is no evidence of anything learned"
     )
-    report.findings.append(
+    report.opening.append(
         f"A probe reads the exact depth from the residual stream {quote(best)} of the time at "
         f"its best layer, {best['layer']:.0f}, against {best['baseline']:.1%} for the majority "
         f"class and {best['control']:.1%} with shuffled labels. An untrained model gives "

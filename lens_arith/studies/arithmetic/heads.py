@@ -79,12 +79,12 @@ def singly(study: Study) -> None:
             f"{study.change(row, 'flat')}, a difference of {study.change(row, 'difference')}"
             for name, row in held.items()
         )
-        report.findings.append(
+        report.opening.append(
             f"Some {noun}s matter more with parentheses. {picked}, and {len(held)} held up on "
             f"another: {details}."
         )
     else:
-        report.findings.append(
+        report.opening.append(
             f"No {noun} was shown to matter more with parentheses. {picked}, and none held up on "
             f"another. For {noun} {next(iter(rows))} the difference is "
             f"{study.change(next(iter(rows.values())), 'difference')}."
@@ -180,7 +180,7 @@ def at_unseen_depth(study: Study) -> None:
         random.Random(study.seed),
     )
     if len(deep) < 2:
-        report.findings.append("The data has no expressions of depth 3, so that test was not run.")
+        report.opening.append("The data has no expressions of depth 3, so that test was not run.")
         return
     sets: list[list[Site]] = [
         chosen,
@@ -198,7 +198,7 @@ def at_unseen_depth(study: Study) -> None:
         if not rivals
         else "That does not single the choice out"
     )
-    report.findings.append(
+    report.opening.append(
         f"At depth {depth}, ablating {_chosen(study)} "
         f"changes the score by {study.change(effects['chosen'])}, against "
         f"{study.change(effects['random'])} for random sets of that size. {verdict}: "

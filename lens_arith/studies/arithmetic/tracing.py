@@ -124,7 +124,7 @@ def patching(study: Study) -> None:
         )
         blocks += [figure, Table(title, result.table[[*result.keys, "value", "low", "high", "n"]])]
         if name == "patch_stream":
-            report.findings.append(_route(result.table))
+            report.opening.append(_route(result.table))
     report.sections.append(Section("Where does a bracket's content travel?", blocks))
 
 

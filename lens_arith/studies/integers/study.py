@@ -67,7 +67,7 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
     settings = ", ".join(f"{k} {v}" for k, v in vectors.about["settings"].items() if v is not None)
     report = Report(f"Integer vectors from {name}", f"Settings: {settings}. {credit}")
     covered = np.array([value in vectors._rows for value in corpus.values])
-    report.findings.append(
+    report.opening.append(
         f"The corpus is {corpus.origin}: {len(corpus):,} sequences, {corpus.held_out.sum():,} of "
         f"them held out. {len(vectors):,} integers have a vector of their own, and cover "
         f"{covered[corpus.terms].mean():.1%} of its {len(corpus.terms):,} terms. Making the "
@@ -115,9 +115,7 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
     report.tables["probes"] = probes
     done = list(probes["property"].unique()) if len(probes) else []
     if skipped := [name for name in PROPERTIES if name not in done]:
-        report.findings.append(
-            f"Too few integers have a vector to probe for: {'; '.join(skipped)}."
-        )
+        report.opening.append(f"Too few integers have a vector to probe for: {'; '.join(skipped)}.")
     if "even" not in done:
         return
     own = probes[probes["features"] == FEATURES[0]].set_index("property")
@@ -126,7 +124,7 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
         for p in _HEADLINE
         if p in done
     ]
-    report.findings.append(
+    report.opening.append(
         f"Probes fitted on 1 to 1,000 and tested on the {own['n'].iloc[0]:,} of 1,001 to 2,000 "
         f"with a vector reach {listed(scores)}."
     )
@@ -160,7 +158,7 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
     peaks = [
         f"{shares[np.abs(frequencies - 1 / p).argmin()]:.1%} at period {p}" for p in (2, 5, 10)
     ]
-    report.findings.append(
+    report.opening.append(
         f"Over 1 to 2,000, the share of the variance is {listed(peaks)}, against "
         f"{np.median(shares):.2%} at the median frequency."
     )
@@ -178,7 +176,7 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
 def _completion(report: Report, table: pd.DataFrame) -> None:
     report.tables["completion"], rows = table, table.set_index("evidence")
     best = rows.loc["all together"]
-    report.findings.append(
+    report.opening.append(
         f"Given ten terms of {best['n']:,.0f} held-out sequences, all the evidence together gets "
         f"the next one {quote(best)} of the time, and suffix lookup {quote(rows.loc[BASELINE])}: "
         f"a gain of {quote(best, 'gain', 'points')}."

@@ -36,7 +36,7 @@ def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Rep
     report = Report(
         f"Is the number within {design.near_threshold} of {target}?", about, tables=tables
     )
-    report.findings = [
+    report.opening = [
         _finding(str(m), rows) for m, rows in tables["summary"].groupby("model", sort=False)
     ]
     shown = {name: table.replace({"set": _SETS}) for name, table in tables.items()}

@@ -1,0 +1,104 @@
+"""The parts of a sentence about a result, and the sentence of an analysis that declares none."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from lens_arith.core import wording
+from lens_arith.core.wording import COMPONENT, Row
+
+if TYPE_CHECKING:
+    from lens_arith.core.figure import Figure
+    from lens_arith.core.results import Result
+
+AGAINST = {
+    "baseline": "for the best constant",
+    "control": "with shuffled labels",
+    "untrained": "in an untrained model",
+}
+_SHARES = ("accuracy", "share", "attention")
+
+
+class Phrases:
+    """Picks a result's rows, and puts their places and numbers into words."""
+
+    def __init__(self, result: "Result") -> None:
+        self.table, self.keys, self.provenance = result.table, result.keys, result.provenance
+        self.settings = self.provenance.get("settings", {})
+        metric = str(self.settings.get("metric", "value"))
+        self.metric = wording.metric_name(metric)
+        self.is_share = not metric.startswith("function ") and any(s in metric for s in _SHARES)
+
+    def top(
+        self, column: str = "value", *, signed: bool = False, among: pd.DataFrame | None = None
+    ) -> dict[Any, Any]:
+        """The row with the highest value or, if `signed`, the one farthest from 0."""
+        table = self.table if among is None else among
+        return table.iloc[[wording.sizes(table, column, signed).argmax()]].to_dict("records")[0]
+
+    def place(self, row: Row) -> str:
+        """Such as "head 2.1 at the last token (“=”)"."""
+        own = {key: row[key] for key in self.keys if key in COMPONENT}
+        parts = [wording.component(own, site := self.settings.get("site"))]
+        if parts[0].startswith("layer ") and str(site) in wording.STREAMS:
+            parts[0] = f"{wording.STREAMS[site]} {parts[0]}"
+        if "position" in self.keys and not pd.isna(row["position"]):
+            parts.append(wording.position_phrase(self.provenance, row["position"]))
+        return " at ".join(filter(None, parts))
+
+    def group(self, row: Row, *said: str) -> str:
+        """Such as " for depth 2", from the keys that are neither a place nor `said` already."""
+        others = [key for key in self.keys if key not in (*COMPONENT, "position", *said)]
+        names = [wording.group(key, row[key]) for key in others]
+        return f" for {wording.listed(names)}" if names else ""
+
+    def number(self, value: float) -> str:
+        return wording.number(value, ".1%" if self.is_share else "")
+
+    def quote(self, row: Row, column: str = "value") -> str:
+        """With its interval."""
+        return wording.quote(row, column, ".1%" if self.is_share else "")
+
+    def change(self, row: Row, column: str = "effect") -> str:
+        return wording.quote(row, column, "points" if self.is_share else "+")
+
+    def against(self, row: Row, **names: str) -> str:
+        """Such as ", against 12.0% by chance", for each column in `names` that the row has."""
+        parts = [
+            f"{self.number(row[column])} {name}"
+            for column, name in names.items()
+            if pd.notna(row.get(column))
+        ]
+        return f", against {wording.listed(parts)}" if parts else ""
+
+    def ties(self, row: Row, column: str = "value") -> str:
+        """A caveat, if other rows have the very same value."""
+        others = int(np.isclose(self.table[column], row[column], rtol=1e-6, atol=0).sum()) - 1
+        ties = "One other row ties" if others == 1 else f"{others:,} other rows tie"
+        return f" {ties} with it." if others > 0 else ""
+
+    def doubt(self, row: Row, column: str = "effect") -> str:
+        """A caveat, if the row's interval includes 0."""
+        low, high = (row.get(side, float("nan")) for side in wording.bounds(column))
+        return " That is within chance of no effect." if low <= 0 <= high and row[column] else ""
+
+
+def default(result: "Result", figure: "Figure") -> str:
+    """The row that stands out in the figure's column, beside its baseline and references."""
+    say, column = Phrases(result), figure.value
+    is_change = column == "effect"
+    row = say.top(column, signed=is_change)
+    where = (f" at {place}" if (place := say.place(row)) else "") + say.group(row)
+    extreme = "" if len(say.table) == 1 else f" {'largest' if is_change else 'highest'}{where}:"
+    amount = say.change(row) if is_change else say.quote(row, column)
+    if is_change:
+        beside = f", from {say.number(row['baseline'])}" if "baseline" in row else ""
+    else:
+        names = {"baseline": "baseline", **figure.references}
+        beside = say.against(row, **{key: f"({name})" for key, name in names.items()})
+    unit = f"the {figure.unit}" if is_change else figure.unit
+    return (
+        f"{figure.title}: {unit} is{extreme} {amount}{'' if extreme else where}{beside}."
+        + say.ties(row, column)
+    )

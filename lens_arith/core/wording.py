@@ -1,0 +1,190 @@
+"""A table's rows and numbers in words. Summaries, figures and reports all name things this way."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+Row = Mapping[Any, Any]
+SENDER = ("sender", "sender_layer", "sender_head")
+COMPONENT = ("site", *SENDER, "receiver", "layer", "head", "neuron")
+"""The key columns that together name a component, or an edge between two."""
+_ONE = {"mlp_out": "MLP", "mlp_in": "MLP", "attn_out": "attention", "mixer_out": "mixer"}
+_METRICS = {
+    "log_prob": "log probability",
+    "logit_diff": "logit difference",
+    "prob_diff": "probability difference",
+    "kl": "KL divergence",
+}
+STREAMS = {
+    "resid_pre": "the stream entering",
+    "resid_mid": "the stream midway through",
+    "resid_post": "the stream after",
+}
+_EACH = {
+    "head": "each head",
+    "neuron": "each neuron",
+    "edge": "each edge",
+    "mlp_out": "each MLP",
+    "attn_out": "each attention layer",
+    "mixer_out": "each mixer",
+    "q": "each head's queries",
+    "k": "each head's keys",
+    "v": "each head's values",
+    "pattern": "each head's attention pattern",
+    **{kind: f"{words} each layer" for kind, words in STREAMS.items()},
+}
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def metric_name(metric: Any) -> str:
+    return _METRICS.get(str(metric)) or str(metric).removeprefix("function ").replace("_", " ")
+
+
+def each(site: str | Sequence[str]) -> str:
+    """What a sweep over these kinds of site goes through: "each head and MLP"."""
+    names = [
+        _EACH.get(kind, f"each {kind}") for kind in ([site] if isinstance(site, str) else site)
+    ]
+    if all(name.startswith("each ") for name in names):
+        names[1:] = [name.removeprefix("each ") for name in names[1:]]
+    return listed(names)
+
+
+def number(value: float, style: str = "") -> str:
+    """In a `format` style, or as "points" of a percentage. The default is three figures."""
+    if style == "points":
+        return f"{100 * value:+.1f}"
+    if style in ("", "+"):
+        return format(value + 0.0, f"{style},.0f" if abs(value) >= 999.5 else f"{style}.3g")
+    return format(value, style)
+
+
+def bounds(column: str) -> tuple[str, str]:
+    """The columns that hold a column's interval."""
+    prefix = "" if column == "value" else f"{column}_"
+    return f"{prefix}low", f"{prefix}high"
+
+
+def quote(row: Any, column: str = "value", style: str = ".1%") -> str:
+    """A table's estimate, with its interval if it has one."""
+    low, high = (row.get(side, np.nan) for side in bounds(column))
+    estimate = number(row[column], style) + " points" * (style == "points")
+    return f"{estimate} ({number(low, style)} to {number(high, style)})" if low < high else estimate
+
+
+def _absent(value: Any) -> bool:
+    return not isinstance(value, list | tuple) and (pd.isna(value) or value == "")
+
+
+def _plain(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _part(kind: Any, layer: Any, unit: Any) -> str:
+    place = ".".join(_plain(index) for index in (layer, unit) if not _absent(index))
+    return f"{_ONE.get(kind, kind)} {place}".strip()
+
+
+def component(row: Row, site: Any = None) -> str:
+    """Such as "head 2.1", "MLP 3" or "head 0.1 → v 2.3". `site` serves rows that name no kind."""
+    unit = next((name for name in ("head", "neuron") if not _absent(row.get(name))), None)
+    place = row.get("layer"), row.get(unit)
+    if not _absent(row.get("sender")):
+        sender = _part(*(row.get(name) for name in SENDER))
+        return f"{sender} → {_part(row.get('receiver'), *place)}"
+    if not _absent(kind := row.get("site", row.get("kind"))):
+        return _part(kind, *place)
+    if all(map(_absent, place)):
+        return ""
+    [site] = site if isinstance(site, list) and len(site) == 1 else [site]
+    named = isinstance(site, str) and (unit or site in _ONE)
+    return _part(site if named else unit or "layer", *place)
+
+
+def components(sites: Sequence[Row], most: int = 3) -> str:
+    """`Site`s as the provenance has them: by name if they are few, and else by their number."""
+    names = list(dict.fromkeys(component(site) for site in sites))
+    return listed(names) if 0 < len(names) <= most else f"{len(names)} components"
+
+
+def edited(settings: Row, one: str = "") -> str:
+    """What a call to `ablate` or `patch` edits. `one` is a row's own place, if it has any."""
+    if settings.get("components"):
+        what = components(settings["components"])
+    elif (kept := settings.get("keep")) is not None:
+        spared = components(kept) if isinstance(kept, list) else "a circuit"
+        what = each(settings["site"]).replace("each", "every") + f" but {spared}" * bool(kept)
+    else:
+        return one or each(settings["site"]) + " at each position" * bool(
+            settings.get("per_position")
+        )
+    return f"{what} at {one}" if one else what
+
+
+def visible(token: str) -> str:
+    """A token without the spaces around it, unless it is nothing else."""
+    return (token.strip() or token.replace(" ", "␣")).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _index(position: Any) -> int | None:
+    text = _plain(position)
+    return int(text) if text.removeprefix("-").isdecimal() else None
+
+
+def _token(provenance: Row, index: int | None) -> str | None:
+    known = provenance.get("last_tokens" if index and index < 0 else "tokens") or []
+    return (
+        visible(known[index]) if index is not None and -len(known) <= index < len(known) else None
+    )
+
+
+def _counted(index: int) -> str:
+    return "last token" if index == -1 else f"token {index}"
+
+
+def position_names(provenance: Row, positions: Iterable[Any]) -> dict[Any, str]:
+    """A short name for each position: its token or its span. Equal names get their index too."""
+    names = {}
+    for position in positions:
+        index = _index(position)
+        names[position] = (
+            str(position) if index is None else _token(provenance, index) or _counted(index)
+        )
+    counts = Counter(names.values())
+    return {
+        position: f"{name} [{_index(position)}]"
+        if counts[name] > 1 and _index(position) is not None
+        else name
+        for position, name in names.items()
+    }
+
+
+def position_phrase(provenance: Row, position: Any) -> str:
+    if (index := _index(position)) is None:
+        return f"“{position}”"
+    token = _token(provenance, index)
+    return "the " * (index == -1) + _counted(index) + (f" (“{token}”)" if token else "")
+
+
+def group(name: str, value: Any) -> str:
+    """One value of a key that is no place in the model: "depth 2"."""
+    if name == "answer_token" and value == -1:
+        return "the end token"
+    shown = f"“{value}”" if isinstance(value, str) else _plain(value)
+    return f"{name.replace('_', ' ')} {'missing' if _absent(value) else shown}"
+
+
+def sizes(table: pd.DataFrame, column: str, signed: bool) -> np.ndarray:
+    """What rows are ranked by: the size of a value that has either sign. Gaps come last."""
+    values = table[column].to_numpy(float, na_value=np.nan)
+    return np.nan_to_num(np.abs(values) if signed else values, nan=-np.inf)
