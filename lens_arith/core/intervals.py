@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -19,6 +19,8 @@ from scipy.special import gammaincinv, stdtrit
 Sample = Float[np.ndarray, " example"]
 LEVEL = 0.95
 _FEW_EVENTS = 3
+_FOR_NUMBERS: Any = min, max, math.sqrt, float
+_FOR_ARRAYS: Any = np.minimum, np.maximum, np.sqrt, np.asarray
 
 
 class Estimate(NamedTuple):
@@ -81,38 +83,43 @@ def _quantile(n: float, level: float) -> float:
 
 
 def _margins(
-    value: float, deviations: Sample, scale: Scale, level: float, n: float | None
-) -> tuple[float, float]:
+    value: Any,
+    deviations: Float[np.ndarray, "*row example"],
+    scale: Scale,
+    level: float,
+    n: float | None,
+) -> tuple[Any, Any]:
     """How far below and above `value` the limits lie. `deviations` have a mean of 0.
 
     Each is a quantile of the Bayesian bootstrap of the sample with one outlying example added. The
     bootstrap's first three moments have closed forms, so nothing is drawn.
     """
-    count = len(deviations)
+    # Python's own functions are several times quicker for one sample than numpy's.
+    many = deviations.ndim > 1
+    least, most, sqrt, plain = _FOR_ARRAYS if many else _FOR_NUMBERS
+    count = deviations.shape[-1]
     n, squares = n or count, deviations * deviations
-    second, third = float(squares.sum()) / count, float(squares @ deviations) / count
-    if n < 2 or not math.isfinite(third):
+    second, third = plain(squares.sum(-1)) / count, plain(np.vecdot(squares, deviations)) / count
+    if n < 2 or not np.isfinite(third).all():
         return math.nan, math.nan
 
-    def margin(sign: int, farthest: float, room: float) -> float:
+    def margin(sign: int, farthest: Any, room: Any) -> Any:
         # Values that are estimates themselves, as from a gradient, can pass the metric's bounds.
-        room = max(room, farthest)
-        outlier, size = min(room, max(scale.stretch * farthest, scale.surprise)), n + 1
+        room = most(room, farthest)
+        outlier, size = least(room, most(scale.stretch * farthest, scale.surprise)), n + 1
         shift, square = outlier / size, (n * second + outlier**2) / size
-        variance = square - shift**2
-        if variance <= 0:
-            return 0.0
+        varies, variance = square > shift**2, most(square - shift**2, 1e-150)
         cube = (n * sign * third + outlier**3) / size - 3 * shift * square + 2 * shift**3
-        skewness = 2 * cube / variance / math.sqrt(variance) * math.sqrt(size + 1) / (size + 2)
+        skewness = varies * 2 * cube / variance / sqrt(variance) * sqrt(size + 1) / (size + 2)
         # Wilson and Hilferty's quantile of a gamma distribution with that skewness.
         k = skewness / 6
         t = _quantile(n, level) - k
-        reach = shift + math.sqrt(variance / (size + 1)) * (t + k * t**2 + k**2 * t**3 / 3)
-        return min(room, max(0.0, reach))
+        reach = shift + sqrt(variance / (size + 1)) * (t + k * t**2 + k**2 * t**3 / 3)
+        return varies * least(room, most(0.0, reach))
 
     return (
-        margin(-1, -float(deviations.min()), value - scale.low),
-        margin(1, float(deviations.max()), scale.high - value),
+        margin(-1, -plain(deviations.min(-1)), value - scale.low),
+        margin(1, plain(deviations.max(-1)), scale.high - value),
     )
 
 
@@ -181,6 +188,15 @@ def paired(
     half = NormalDist().inv_cdf((1 + level) / 2) * math.sqrt(changed - net * net / size) / size
     low, high = max(-1.0, net / size - half), min(1.0, net / size + half)
     return Estimate(effect, min(effect, low), max(effect, high))
+
+
+def means(
+    values: Float[np.ndarray, "row example"], n: float | None = None
+) -> dict[str, Float[np.ndarray, " row"]]:
+    """The columns value, low and high for very many rows, each as `mean` would give it."""
+    each = values.mean(1)
+    below, above = _margins(each, values - each[:, None], UNDECLARED, LEVEL, n)
+    return {"value": each, "low": each - below, "high": each + above}
 
 
 def ratio(

@@ -17,15 +17,21 @@ _CPU_BYTES = 512 * 2**20
 
 class Budget:
     def __init__(
-        self, runner: Runner, rows: Sequence[Row], kinds: Iterable[str], batch_size: int | None
+        self,
+        runner: Runner,
+        rows: Sequence[Row],
+        kinds: Iterable[str],
+        batch_size: int | None,
+        floats: int = 0,
     ) -> None:
+        """`kinds` are the sites that the work keeps, and `floats` what else it does for a token."""
         if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
             raise InputError(f"batch_size must be a whole number above 0, got {batch_size!r}.")
         device, length = runner.device, max(len(row.ids) for row in rows)
         memory = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_BYTES
         # Kept for each layer: the stream, the heads' outputs, the past, and each site's donors.
         kept = 3 * runner.d_model + sum(runner.width(kind, length) for kind in set(kinds))
-        working = 12 * runner.d_model + 3 * runner.width("past", length)
+        working = floats + 12 * runner.d_model + 3 * runner.width("past", length)
         fitting = memory // (4 * (runner.n_layers * kept + working))
         self.tokens = max(1, min(fitting, _TOKENS["cpu" if device.type == "cpu" else "gpu"]))
         self.rows, self.batch_size = rows, batch_size

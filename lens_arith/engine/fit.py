@@ -1,17 +1,18 @@
 """Edits that learn, and the one loop that fits them."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import trange
+from tqdm.auto import tqdm
 
 from lens_arith.core.errors import InputError
 from lens_arith.engine.batches import Batch, Row, batched
+from lens_arith.engine.cache import Arrays, Cache
 from lens_arith.engine.cells import Cell, writes_of
 from lens_arith.engine.edits import Bound, Donated, Edit, Wanted
 from lens_arith.engine.metrics import Metric
@@ -21,7 +22,9 @@ from lens_arith.models.runner import Runner
 
 # A step's size is fixed, so that no result depends on the memory that happens to be free.
 _TOKENS_A_STEP = 768
-_CACHED_BYTES = 2**30
+CACHED_BYTES = 2**30
+_STEPS_A_PIECE = 50
+_MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 class Learnable(Edit, torch.nn.Module):
@@ -94,27 +97,59 @@ def fit(
     if not parameters or metric.measure == "accuracy":
         raise InputError("Fitting needs an edit with parameters, and a metric with a gradient.")
     batches, sign = list(batched(rows, _TOKENS_A_STEP)), 1 if metric.measure == "kl" else -1
-    drawn = random.Random(seed).choices(batches, [len(batch) for batch in batches], k=steps)
     each = 4 * _TOKENS_A_STEP * runner.n_layers * (runner.width("past", 1) + runner.d_model)
 
-    @lru_cache(max(1, _CACHED_BYTES // each))
+    @lru_cache(max(1, CACHED_BYTES // each))
     def prepared(batch: Batch) -> tuple[Passes, list[Stack]]:
         """All that comes before the edit, which no step changes."""
         passes = Passes(runner, batch, [writes], metric, naive or not runner.plain)
         _ = passes.editor, passes.score
         return passes, passes.stacks(_TOKENS_A_STEP)
 
-    optimizer = torch.optim.Adam(parameters, rate)
+    def loss(batch: Batch, step: int) -> Tensor | None:
+        passes, stacks = prepared(batch)
+        with torch.enable_grad():
+            return sign * passes.score(passes.edited(stacks[0])).mean() if stacks else None
+
     with runner.inference():
-        for step in trange(steps, desc="fit", delay=3, leave=False, disable=None):
-            passes, stacks = prepared(drawn[step])
+        rates = [rate * (1 - step / steps) for step in range(steps)]
+        descend(parameters, batches, loss, rates, seed)
+
+
+def descend(
+    parameters: Sequence[torch.nn.Parameter],
+    batches: Sequence[Batch],
+    loss: Callable[[Batch, int], Tensor | None],
+    rates: Sequence[float],
+    seed: int,
+    cache: Cache = Cache(),  # noqa: B008
+) -> None:
+    """Adam, with a step at each of `rates`. `loss` gives None for a batch that nothing changes.
+
+    The state is kept in `cache` now and then, and a run that goes on from there ends the same.
+    """
+    drawn = random.Random(seed).choices(batches, [len(batch) for batch in batches], k=len(rates))
+    optimizer = torch.optim.Adam(parameters)
+    moments = [{name: torch.zeros_like(own) for name in _MOMENTS} for own in parameters]
+    state = [t for own, m in zip(parameters, moments, strict=True) for t in (own.data, *m.values())]
+
+    def stretch(first: int) -> Arrays:
+        for parameter, own in zip(parameters, moments, strict=True):
+            optimizer.state[parameter] = {"step": torch.tensor(float(first)), **own}
+        for step in range(first, min(first + _STEPS_A_PIECE, len(rates))):
             slopes: Sequence[Tensor] = [torch.zeros_like(own) for own in parameters]
-            for stack in stacks:  # There is none if the edit cannot change this batch.
-                with torch.enable_grad():
-                    loss = sign * passes.score(passes.edited(stack)).mean()
-                    slopes = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            if (value := loss(drawn[step], step)) is not None:
+                slopes = torch.autograd.grad(value, parameters, materialize_grads=True)
             for parameter, slope in zip(parameters, slopes, strict=True):
                 parameter.grad = slope
-            optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
+            optimizer.param_groups[0]["lr"] = rates[step]
             optimizer.step()
+            bar.update(step + 1 - bar.n)
+        return {str(i): own.cpu().clone().numpy() for i, own in enumerate(state)}
+
+    with tqdm(total=len(rates), desc="fit", delay=3, leave=False, disable=None) as bar:
+        for first in range(0, len(rates), _STEPS_A_PIECE):
+            reached = cache.get(first, partial(stretch, first))
+            for i, own in enumerate(state):
+                own.copy_(torch.from_numpy(reached[str(i)]))
     optimizer.zero_grad()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lens_arith.engine.batches import Row
 from lens_arith.models.runner import Runner
 
-_LAST = 16
+_LAST, _SAMPLE = 16, 32
 
 
 def token_labels(runner: Runner, rows: Sequence[Row]) -> dict[str, list[str]]:
@@ -19,12 +19,19 @@ def token_labels(runner: Runner, rows: Sequence[Row]) -> dict[str, list[str]]:
     # The narrowest span says most. "changed" only says where a pair differs.
     names = sorted(spans, key=lambda name: (name == "changed", len(spans[name])))
 
+    def is_fixed(span: str, back: int) -> bool:
+        return all(
+            span in row.example.spans and row.prompt_length + back in row.positions(span)
+            for row in rows[:: 1 + len(rows) // _SAMPLE]
+        )
+
     def label(back: int) -> str:
         at = first.prompt_length + back
         text = runner.codec.decode([first.ids[at]])
         if all(row.ids[row.prompt_length + back] == first.ids[at] for row in rows):
             return text
-        return next((name for name in names if at in spans[name] and len(spans[name]) < 4), text)
+        covering = (name for name in names if at in spans[name] and len(spans[name]) < 4)
+        return next((name for name in covering if is_fixed(name, back)), f"e.g. {text}")
 
     found = {"last_tokens": [label(back) for back in ends]}
     if len(lengths) == 1:
