@@ -10,7 +10,7 @@ model:
 data:
   preset: pilot
 training:
-  steps: 8000
+  steps: 5000
   batch_size: 128
   precision: auto
   eval_interval: 250
