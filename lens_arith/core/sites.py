@@ -34,6 +34,7 @@ ATTENTION_SITES = {
     "head": Layout("attn.hook_z", unit="head"),
     "attn_out": Layout("hook_attn_out"),
     "resid_mid": Layout("hook_resid_mid"),
+    "router": Layout("mlp.hook_router"),
     "neuron": Layout("mlp.hook_post", unit="neuron"),
     "mlp_out": Layout("hook_mlp_out"),
     "resid_post": Layout("hook_resid_post"),
@@ -70,6 +71,7 @@ class Site:
         kind: Which activation. A transformer has "resid_pre", "q", "k", "v", "pattern", "head",
             "attn_out", "resid_mid", "neuron", "mlp_out" and "resid_post". Mamba has "resid_pre",
             "conv", "gate", "ssm_state", "mixer_out" and "resid_post", and Mamba-2 "head" too.
+            A mixture of experts has "router", and each layer of a hybrid the sites of its kind.
         layer: The block, counted from 0.
         head: One head of "q", "k", "v", "pattern" or "head". The default is all of them.
         neuron: One neuron of "neuron". The default is all of them.

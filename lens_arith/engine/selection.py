@@ -27,17 +27,20 @@ def components_of(
     heads: Indices = None,
     neurons: Indices = None,
 ) -> list[Site]:
-    """Each layer, or each head or neuron of each layer."""
+    """Each layer that has the site, or each head or neuron of each."""
     unit, narrowed = runner.layout(kind).unit, {"head": heads, "neuron": neurons}
     for name, given in narrowed.items():
         if given is not None and name != unit:
             raise InputError(f"Site {kind!r} has no {name}s, so {name}s= does not apply.")
-    units: list[dict[str, Any]] = [{}]
-    if unit:
-        units = [{unit: i} for i in indices(f"{unit}s", narrowed[unit], runner.units[kind])]
-    sites = [
-        Site(kind, at, **own) for at in indices("layers", layers, runner.n_layers) for own in units
-    ]
+
+    def units(layer: int) -> list[dict[str, Any]]:
+        if not unit:
+            return [{}]
+        runner.hook_name(Site(kind, layer))
+        return [{unit: i} for i in indices(f"{unit}s", narrowed[unit], runner.count(kind, layer))]
+
+    chosen = runner.layers_with(kind) if layers is None else arguments.indices("layers", layers)
+    sites = [Site(kind, layer, **own) for layer in chosen for own in units(layer)]
     for site in sites:
         runner.hook_name(site)
     return sites

@@ -66,7 +66,7 @@ class Runner(ABC):
     model: Any
     sites: dict[str, Layout]
     units: dict[str, int]
-    """The number of heads or neurons, for the sites that have them."""
+    """The heads or neurons of the sites that have as many in each layer. See `count`."""
     causal: bool
     plain: bool
     """No code of the user's runs in the model, so a part of a pass stands for the whole."""
@@ -205,19 +205,36 @@ class Runner(ABC):
     def layout(self, kind: str) -> Layout:
         return layout_in(self.sites, kind, self.model.cfg.model_name)
 
+    def has(self, kind: str, layer: int) -> bool:
+        """`sites` lists what any layer has. In a hybrid, a layer has only some of them."""
+        return kind in self.sites and self.sites[kind].name(layer) in self.model.hook_dict
+
+    def layers_with(self, kind: str) -> list[int]:
+        return [layer for layer in range(self.n_layers) if self.has(kind, layer)]
+
+    def count(self, kind: str, layer: int) -> int:
+        """The heads or neurons of one layer's site."""
+        return self.units.get(kind, 0)
+
     def hook_name(self, site: Site) -> str:
         """The site's hook, after checking that the model has the site."""
-        layout = self.layout(site.kind)
-        for what, index, count in (
-            ("Layer", site.layer, self.n_layers),
-            (str(layout.unit).capitalize(), site.unit, self.units.get(site.kind, 0)),
-        ):
-            if index is not None and not 0 <= index < count:
-                raise InputError(
-                    f"{what} {index} is out of range: {site.kind!r} has {what.lower()}s "
-                    f"0 to {count - 1} in this model."
-                )
-        return layout.name(site.layer)
+        layout, kind, layer = self.layout(site.kind), site.kind, site.layer
+        if not 0 <= layer < self.n_layers:
+            raise InputError(
+                f"Layer {layer} is out of range: {kind!r} has layers 0 to {self.n_layers - 1} "
+                "in this model."
+            )
+        if not self.has(kind, layer):
+            raise InputError(
+                f"Layer {layer} has no site {kind!r}. The layers that have it are: "
+                f"{', '.join(map(str, self.layers_with(kind)))}."
+            )
+        if site.unit is not None and not 0 <= site.unit < (count := self.count(kind, layer)):
+            raise InputError(
+                f"{str(layout.unit).capitalize()} {site.unit} is out of range: {kind!r} has "
+                f"{layout.unit}s 0 to {count - 1} in layer {layer} of this model."
+            )
+        return layout.name(layer)
 
     def width(self, kind: str, length: int) -> int:
         """About how many numbers a token has in one layer's site, or in its record ("past")."""
