@@ -167,7 +167,8 @@ def sites_of(family: Family, config: Any) -> dict[str, Layout]:
     if family.mixer != "attention":
         return {k: s for k, s in RECURRENT_SITES.items() if k != "head" or family.mixer == "mamba2"}
     parallel = family.second_norm is None or getattr(config, "use_parallel_residual", False)
-    return {k: s for k, s in ATTENTION_SITES.items() if k != "resid_mid" or not parallel}
+    absent = {"router", "resid_mid"} if parallel else {"router"}
+    return {kind: layout for kind, layout in ATTENTION_SITES.items() if kind not in absent}
 
 
 def _config(model: Any, base: Any, family: Family) -> AdapterConfig:
