@@ -9,7 +9,8 @@ from .analysis.behaviour.reading import activations as activations
 from .analysis.causal.ablation import ablate as ablate
 from .analysis.causal.interchange import interchange as interchange
 from .analysis.causal.patching import patch as patch
-from .analysis.circuits.greedy import find_circuit as find_circuit
+from .analysis.circuits.attribution import attribute_edges as attribute_edges
+from .analysis.circuits.search import find_circuit as find_circuit
 from .analysis.geometry.encoding import fit_encoding as fit_encoding
 from .analysis.geometry.grid import grid as grid
 from .analysis.geometry.neurons import neuron_rules as neuron_rules

@@ -79,6 +79,12 @@ def count(name: str, value: Any) -> int:
     return found
 
 
+def natural(name: str, value: Any) -> int:
+    if (found := whole(name, value)) < 0:
+        raise refused(name, "a whole number of at least 0", value)
+    return found
+
+
 def seed(name: str, value: Any) -> int:
     if not -(2**63) <= (found := whole(name, value)) < 2**64:
         raise refused(name, "a whole number that fits in 64 bits", value)

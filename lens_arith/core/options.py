@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from lens_arith.core import arguments
 from lens_arith.core.arguments import Converter
+from lens_arith.core.artifacts import Graph
 from lens_arith.core.encodings import Encoding
 from lens_arith.core.errors import checked_path
 from lens_arith.core.examples import Example, as_examples
@@ -40,6 +41,10 @@ def _sites(name: str, value: Any) -> list[Site]:
     if not all(isinstance(site, Site) for site in sites):
         raise arguments.refused(name, 'a list such as [la.Site("head", 2, head=1)]', value)
     return sorted(sites, key=repr) if isinstance(value, set | frozenset) else sites
+
+
+def _kept(name: str, value: Any) -> list[Site] | Graph:
+    return value if isinstance(value, Graph) and value.by_edge else _sites(name, value)
 
 
 def _one_or_many(convert: Converter) -> Converter:
@@ -93,7 +98,9 @@ OPTIONS = {
     "neurons": Option(arguments.indices, "Only these neurons of each layer. The default is all."),
     "components": Option(_sites, "`Site`s to edit together, in place of `site`. Gives one row."),
     "keep": Option(
-        _sites, "`Site`s to spare while all others of `site` are edited together. Gives one row."
+        _kept,
+        "`Site`s, or a circuit's `Graph`, to spare while all others of `site` are edited "
+        "together. Gives one row.",
     ),
     "positions": Option(
         lambda _, positions: as_positions(positions),

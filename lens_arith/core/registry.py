@@ -13,7 +13,7 @@ from types import MappingProxyType
 from typing import Any, ParamSpec
 
 from lens_arith.core.arguments import Converter
-from lens_arith.core.artifacts import Subspace
+from lens_arith.core.artifacts import Graph, Subspace
 from lens_arith.core.encodings import Encoding
 from lens_arith.core.errors import InputError, check_choice
 from lens_arith.core.examples import Example, data_hash
@@ -106,6 +106,8 @@ def _recorded(arguments: Mapping[str, Any]) -> dict[str, Any]:
             return vars(value)
         if isinstance(value, Subspace | Encoding):
             return f"{type(value).__name__.lower()} {digest(vars(value))[:12]}"
+        if isinstance(value, Graph):
+            return f"graph {digest(repr(vars(value)))[:12]}"
         if callable(value):
             return f"function {getattr(value, '__name__', type(value).__name__)}"
         if isinstance(value, set | frozenset | range):
@@ -115,7 +117,12 @@ def _recorded(arguments: Mapping[str, Any]) -> dict[str, Any]:
     def is_data(value: Any) -> bool:
         return isinstance(value, list) and bool(value) and isinstance(value[0], Example)
 
-    hashed = {k: data_hash(value) if is_data(value) else value for k, value in arguments.items()}
+    def hashes(value: Any) -> Any:
+        if isinstance(value, tuple) and value and all(map(is_data, value)):
+            return list(map(data_hash, value))
+        return data_hash(value) if is_data(value) else value
+
+    hashed = {k: hashes(value) for k, value in arguments.items()}
     return json.loads(json.dumps(hashed, default=plain))
 
 

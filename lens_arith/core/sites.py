@@ -111,3 +111,12 @@ class Site:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.layer}" + ("" if self.unit is None else f".{self.unit}")
+
+
+_STAGES = {"resid_pre": 0, "head": 2, "attn_out": 2, "mixer_out": 2, "resid_mid": 3}
+_STAGES |= {"router": 4, "neuron": 4, "mlp_out": 5, "resid_post": 6}
+
+
+def stage(site: Site) -> tuple[int, int]:
+    """A site can change only those of a later stage. What attention or a mixer reads is stage 1."""
+    return site.layer, _STAGES.get(site.kind, 1)

@@ -38,8 +38,8 @@ class Cache:
         if self.keep is None:
             return compute()
         key = digest([self.scope, content])
-        if self.finished and key in self.finished:
-            return self.finished[key]
+        if self.finished is not None and (found := self.finished.get(key)) is not None:
+            return found
         self.keep(key, arrays := compute())
         return arrays
 

@@ -40,16 +40,16 @@ class Target(NamedTuple):
 Cell = Sequence[Target]
 
 
+def edit_hash(edit: Edit) -> str:
+    if "content" not in vars(type(edit)):  # What it inherits may leave out its own settings.
+        raise Unhashable
+    learned = edit.state_dict() if isinstance(edit, torch.nn.Module) else None
+    return digest([type(edit).__qualname__, edit.content(), learned])
+
+
 def content_of(cells: Sequence[Cell]) -> Any:
     """All that decides the cells' effect, for a cache's key."""
-
-    @cache
-    def hashed(edit: Edit) -> str:
-        if "content" not in vars(type(edit)):  # What it inherits may leave out its own settings.
-            raise Unhashable
-        learned = edit.state_dict() if isinstance(edit, torch.nn.Module) else None
-        return digest([type(edit).__qualname__, edit.content(), learned])
-
+    hashed = cache(edit_hash)
     return [[(repr(t.site), hashed(t.edit), t.spared) for t in cell] for cell in cells]
 
 
@@ -78,18 +78,21 @@ class Editor:
     """Applies cells to one batch."""
 
     def __init__(self, runner: Runner, batch: Batch, bound: Mapping[Edit, Bound]) -> None:
-        self.batch, self.bound = batch, bound
+        # These refer to no `self`: in a cycle, they would keep a deleted model alive.
+        self.batch, self.bound, device = batch, bound, runner.device
 
+        @cache
         def mask(positions: Positions, spared: Positions) -> Bool[Tensor, "batch pos"]:
             chosen = batch.mask(positions)
-            return (chosen & ~batch.mask(spared) if spared else chosen).to(runner.device)
+            return (chosen & ~batch.mask(spared) if spared else chosen).to(device)
 
+        @cache
         def first(positions: Positions, spared: Positions, earliest: int) -> int:
-            edited = self.mask(positions, spared).any(0)[earliest:].nonzero()
+            edited = mask(positions, spared).any(0)[earliest:].nonzero()
             return earliest + int(edited[0]) if len(edited) else batch.length
 
-        self.mask: Callable[..., Tensor] = cache(mask)
-        self._first: Callable[..., int] = cache(first)
+        self.mask: Callable[..., Tensor] = mask
+        self._first: Callable[..., int] = first
 
     def first_change(self, writes: Sequence[Write]) -> int:
         """In a causal model, the first position that differs from the unedited run."""

@@ -150,7 +150,7 @@ class Edges(Units):
         rows = np.hstack(both).repeat(len(self.places), axis=0)
         keys = pd.DataFrame(rows, columns=columns, dtype=object)
         keys = keys.astype({"sender": str, "receiver": str})
-        return keys.assign(position=self.places * self.parts) if placed else keys
+        return keys.assign(position=[p for (p,) in self.places] * self.parts) if placed else keys
 
     def cutter(self, batch: Batch, edit: Edit, metric: Metric | None) -> Cutter:
         if edit.sees_activation:

@@ -190,6 +190,9 @@ class Donated(Edit):
     def content(self) -> Any:
         return list(self.donors)
 
+    def among(self, members: Sequence[int]) -> "Donated":
+        return Donated([self.donors[i] for i in members])
+
     def bind(self, runner: Runner, batch: Batch, wanted: Wanted) -> Bound:
         tokens = torch.tensor([self.donors[index] for index in batch.indices])
         differing = (tokens != batch.tokens).any(0).nonzero()

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from lens_arith.engine.metrics import Measure, Metric, scale_of
 from lens_arith.engine.selection import Indices, Key, components_of
 from lens_arith.engine.store import features
 from lens_arith.engine.sweep import Scores, sweep
+from lens_arith.engine.work_store import Pieces
 from lens_arith.models.loading import runner_for
 from lens_arith.models.runner import Runner
 from lens_arith.models.trained import Trained
@@ -41,6 +42,11 @@ def check_prompts(runner: Runner, examples: Sequence[Example], asked: Sequence[E
     runner.check_prompts([example.prompt for example in examples])
     if isinstance(runner.model, Trained):
         runner.model.check_questions([example.prompt for example in asked])
+
+
+def _hash_rows(rows: Sequence[Row]) -> str:
+    tokens = [(r.ids, r.prompt_length, r.targets, r.offsets, r.first_scored) for r in rows]
+    return digest([data_hash([row.example for row in rows]), tokens])
 
 
 class Experiment:
@@ -54,6 +60,7 @@ class Experiment:
         train: Others to fit on. They may share no prompt with `examples`.
         by: What groups the rows of the result, as for `la.evaluate`.
         scored: Whether the model has to answer. If not, its activations are only read.
+        store: A folder for finished work, which the same call reuses after a kill.
         batch_size: Examples in a batch. The default is chosen to fit.
 
     Example:
@@ -73,12 +80,18 @@ class Experiment:
         train: Examples | None = None,
         by: By = None,
         scored: bool = True,
+        store: str | Path | None = None,
         batch_size: int | None = None,
     ) -> None:
         self.runner, self.by, self.batch_size = runner_for(model), by, batch_size
-        self._cache, self._warned = cache_of(model), set[str]()
+        if store and not self.runner.plain:
+            raise InputError(
+                "The model has hooks or code of your own, which the name of stored work cannot "
+                "cover. Remove them, or leave out the store."
+            )
+        self._cache = Pieces(Path(store)).cache() if store else cache_of(model)
+        self._warned = set[str]()
         self._identity = cache(self.runner.identity)  # Hashing a large model is slow.
-        self._data = cache(self._hash_rows)
         listed, fitting = as_examples(examples), [] if train is None else as_examples(train)
         group_labels(listed, by)
         if shared := {e.prompt for e in fitting} & {e.prompt for e in listed}:
@@ -88,6 +101,7 @@ class Experiment:
             )
         self.train = encode(self.runner, fitting, scored=scored) if fitting else []
         self.rows = encode(self.runner, listed, scored=scored)
+        self._data = cache(partial(_hash_rows, self.rows))
         for part in filter(None, (fitting, listed)):
             check_prompts(self.runner, part, [e for e in part if scored and e.answer is not None])
 
@@ -110,7 +124,8 @@ class Experiment:
             The same experiment on them.
         """
         other = copy.copy(self)
-        other.rows, other._data = list(rows), cache(other._hash_rows)
+        other.rows = list(rows)
+        other._data = cache(partial(_hash_rows, other.rows))
         return other
 
     def untrained(self, seed: int) -> "Experiment":
@@ -145,13 +160,6 @@ class Experiment:
         if not self.runner.plain:  # No hash covers a user's hooks.
             return Cache()
         return self._cache.within(lambda: [revision(), self._model(), self._data(), content()])
-
-    def _hash_rows(self) -> str:
-        tokens = [
-            (row.ids, row.prompt_length, row.targets, row.offsets, row.first_scored)
-            for row in self.rows
-        ]
-        return digest([data_hash(self.examples), tokens])
 
     def sites(
         self, kind: str, layers: Indices = None, heads: Indices = None, neurons: Indices = None

@@ -7,7 +7,7 @@ from typing import Any
 from lens_arith.core import arguments
 from lens_arith.core.errors import InputError
 from lens_arith.core.sites import Position, Positions, Site, as_positions
-from lens_arith.engine.batches import Row
+from lens_arith.engine.batches import Row, check_positions
 from lens_arith.engine.cells import Cell, Target
 from lens_arith.engine.edits import Edit
 from lens_arith.models.runner import Runner
@@ -71,6 +71,15 @@ def each_position(
     return named or range(max(len(row.ids) for row in rows))
 
 
+def places_of(
+    rows: Sequence[Row], positions: Positions, *, per_position: bool
+) -> list[tuple[Position, ...] | None]:
+    """The positions of each unit of one component or edge, after checking that the rows have them."""
+    places = list(each_position(rows, positions)) if per_position else as_positions(positions)
+    check_positions(rows, places or ())
+    return [(place,) for place in places or ()] if per_position else [as_positions(positions)]
+
+
 @dataclass(frozen=True)
 class Selection:
     site: str | Sequence[str] | None
@@ -78,7 +87,7 @@ class Selection:
     heads: Indices
     neurons: Indices
     components: Sequence[Site] | None
-    keep: Sequence[Site] | None
+    keep: Iterable[Site] | None
     positions: Positions
     per_position: bool
 

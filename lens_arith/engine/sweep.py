@@ -42,6 +42,9 @@ class Scores:
     def stacked(cls, values: Float[np.ndarray, "cell+2 example column"]) -> "Scores":
         return cls(values[:-2], values[-2], values[-1])
 
+    def joined(self) -> Float[np.ndarray, "cell+2 example column"]:
+        return np.concatenate([self.edited, self.baseline[None], self.source[None]])
+
 
 def sweep(
     runner: Runner,

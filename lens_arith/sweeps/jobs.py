@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lens_arith.analysis.causal.ablation import METHODS
+from lens_arith.analysis.causal.edge_choices import EDGE
+from lens_arith.analysis.causal.pairs import of_both_answers
 from lens_arith.core import registry
 from lens_arith.core.errors import InputError, check_choice, unknown
 from lens_arith.core.examples import Example
@@ -24,7 +26,7 @@ from lens_arith.sweeps.spec import Analysis, Sweep
 
 ExampleSource = Callable[..., tuple[list[Example], str]]
 _CHOICES = {
-    "site": KINDS,
+    "site": (*KINDS, EDGE),
     "method": METHODS,
     "metric": NAMES,
     "pool": tuple(POOLS),
@@ -71,7 +73,9 @@ def _check(entry: Analysis, sweep: Sweep) -> None:
             shared = {} if analysis.code else _CHOICES
             choices = (shared | {"reference": tuple(sweep.data)}).get(key)
             for item in (value if isinstance(value, list) else [value]) if choices else ():
-                if not (isinstance(item, dict | Site) or (key == "metric" and "p_" in str(item))):
+                if not (
+                    isinstance(item, dict | Site) or (key == "metric" and of_both_answers(item))
+                ):
                     check_choice(key, item, choices or ())
     for point in entry.points():
         roles = analysis.roles(entry.settings | point)

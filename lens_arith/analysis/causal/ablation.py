@@ -1,10 +1,11 @@
 """Remove what a component computes, and see what is lost."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from lens_arith.analysis.causal.edge_choices import edge_choices, is_edges
 from lens_arith.core.encodings import Encoding
 from lens_arith.core.errors import InputError, check_choice
 from lens_arith.core.examples import Examples, as_examples
@@ -19,9 +20,10 @@ from lens_arith.engine.batches import Row, encode
 from lens_arith.engine.edits import Donated, Edit, Function, Mean, Zero
 from lens_arith.engine.encoded import Encoded
 from lens_arith.engine.experiment import Experiment
-from lens_arith.engine.labels import By
-from lens_arith.engine.metrics import Measure
+from lens_arith.engine.labels import By, by_token
+from lens_arith.engine.metrics import Measure, Metric, scale_of
 from lens_arith.engine.selection import Indices, Selection
+from lens_arith.engine.unit_runs import UnitRun
 
 METHODS: tuple[str, ...] = ("zero", "mean", "position_mean", "resample")
 Method = str | Callable[..., Tensor] | Encoding
@@ -87,7 +89,7 @@ def ablate(
     heads: Indices = None,
     neurons: Indices = None,
     components: Sequence[Site] | None = None,
-    keep: Sequence[Site] | None = None,
+    keep: Iterable[Site] | None = None,
     positions: Positions = None,
     per_position: bool = False,
     method: Method = "mean",
@@ -101,7 +103,8 @@ def ablate(
 
     Args:
         site: A kind of component, or a list of kinds. Each component is edited alone. The default
-            is "head".
+            is "head". "edge" cuts each edge that ends in `layers` and `heads`; or, with a
+            circuit's graph as `keep`, all others together.
 
     Returns:
         A result with a row for each component. `value` is the mean metric with the edit, `baseline`
@@ -118,6 +121,12 @@ def ablate(
     run = Experiment(model, examples, by=by, batch_size=batch_size)
     pool = run.rows if reference is None else encode(run.runner, as_examples(reference))
     edit = edit_for(method, run.rows, pool, seed, batch_size)
+    if is_edges(site):
+        edges, keys, choices = edge_choices(run.runner, run.rows, selection)
+        edit.check(run.rows, edges.senders)
+        measure = Metric(metric, bool(by_token(run.examples, by)))
+        scores = UnitRun(run, edges, edit).score(choices, measure)
+        return run.tabulate(keys, scores.edited, scale_of(metric), {"baseline": scores.baseline})
     cells = selection.cells(run.runner, run.rows, edit)
     edit.check(run.rows, (target.site for _, cell in cells for target in cell))
     return run.score(cells, metric).noting(site=selection.kinds)

@@ -1,50 +1,40 @@
 """Put a clean run's activations into a corrupted run, and see what comes back."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lens_arith.analysis.causal.pairs import (
-    Pair,
-    choices_of,
-    clean_answers,
-    from_probabilities,
-    logit_difference,
-    of_both_answers,
-    paired_rows,
-)
+from lens_arith.analysis.causal.edge_choices import edge_choices, is_edges
+from lens_arith.analysis.causal.pairs import Pairs, of_both_answers
 from lens_arith.core import arguments
-from lens_arith.core.errors import InputError, check_choice, quoted
-from lens_arith.core.examples import Examples, as_examples, data_hash
+from lens_arith.core.errors import InputError
+from lens_arith.core.examples import Examples
 from lens_arith.core.figure import Figure
-from lens_arith.core.intervals import UNDECLARED
 from lens_arith.core.options import OPTIONS, site_kinds
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, Site, as_positions
 from lens_arith.core.summaries import Phrases
 from lens_arith.core.wording import components, edited, quote
-from lens_arith.engine.batches import Row, check_positions
 from lens_arith.engine.cells import Cell
-from lens_arith.engine.choices import CONTRASTS
 from lens_arith.engine.edits import Donated
-from lens_arith.engine.experiment import Experiment, check_prompts
-from lens_arith.engine.labels import By, by_token
-from lens_arith.engine.metrics import NAMES, Measure, Metric, scale_of
+from lens_arith.engine.experiment import Experiment
+from lens_arith.engine.labels import By
+from lens_arith.engine.metrics import Measure, Metric
 from lens_arith.engine.paths import SENDERS, Paths
 from lens_arith.engine.selection import Indices, Selection
 from lens_arith.engine.summary import plain_mean, recovered
+from lens_arith.engine.sweep import Scores
+from lens_arith.engine.unit_runs import UnitRun
 from lens_arith.models.runner import Runner
 
 _CHECKED = 10
 
 
 def _receiver(name: str, value: Any) -> str | list[Site]:
-    return str(value) if isinstance(value, str) else OPTIONS["keep"].convert(name, value)
+    return str(value) if isinstance(value, str) else OPTIONS["components"].convert(name, value)
 
 
 def _doing(settings: Mapping[str, Any], one: str = "") -> str:
@@ -95,7 +85,7 @@ def patch(
     heads: Indices = None,
     neurons: Indices = None,
     components: Sequence[Site] | None = None,
-    keep: Sequence[Site] | None = None,
+    keep: Iterable[Site] | None = None,
     positions: Positions = None,
     per_position: bool = False,
     metric: Measure = "logit_diff",
@@ -110,7 +100,8 @@ def patch(
 
     Args:
         site: A kind of component, or a list of kinds. Each component is patched alone. The default
-            is "head".
+            is "head". "edge" patches each edge, as `la.attribute_edges` lists them, that ends in
+            `layers` and `heads`; or, with a circuit's graph as `keep`, all others together.
         metric: "logit_diff" is log p(clean answer) - log p(corrupted answer). "accuracy",
             "log_prob", "kl" and a function, as for `ablate`, score the clean answer alone.
             "prob_diff" is the gap between the two probabilities. A clean example's own wrong
@@ -133,67 +124,46 @@ def patch(
         [1.0]
     """
     selection = Selection(site, layers, heads, neurons, components, keep, positions, per_position)
-    of_both = of_both_answers(metric)
-    if not (of_both or callable(metric)):
-        check_choice("metric", metric, NAMES)
-    sources, receivers = as_examples(clean), as_examples(corrupted)
-    per_token = bool(by_token(sources + receivers, by))
-    if (of_both or metric in CONTRASTS) and per_token:
-        raise InputError(
-            'Two answers have no tokens in common: use metric="log_prob" with by="answer_token".'
-        )
-    answers = clean_answers(sources, receivers, target)
-    receivers = [
-        replace(r, labels={**s.labels, **r.labels}) for s, r in zip(sources, receivers, strict=True)
-    ]
-    run = Experiment(model, receivers, by=by, batch_size=batch_size)
-    runner = run.runner
-    check_prompts(runner, sources, [e for e in sources if e.answer is not None])
-    several = [
-        choices_of(s, r, a, target is None)
-        for s, r, a in zip(sources, receivers, answers, strict=True)
-    ]
-    # One answer against one other may differ in any number of tokens, and takes two runs.
-    twice = bool(of_both) or (
-        metric == "logit_diff"
-        and all(len(own["wrong_answers"]) < 2 and not own["other_answers"] for own in several)
+    formula, pairs = (
+        of_both_answers(metric),
+        Pairs.of(model, clean, corrupted, target, by, batch_size),
     )
-    if not (callable(metric) or metric in CONTRASTS):
-        several = [own | {"wrong_answers": ()} for own in several]
-    wanted = paired_rows(runner, sources, receivers, answers, () if twice else several)
-    wrong = [
-        next(iter(own["wrong_answers"]), r.answer)
-        for own, r in zip(several, receivers, strict=True)
-    ]
-    rivals = paired_rows(runner, sources, receivers, wrong) if twice else []
-    rows, placeholder = [row for row, _ in wanted + rivals], Donated([])
-    keys, cells = zip(*selection.cells(runner, rows, placeholder), strict=True)
-    _check_spans(wanted, rows, cells)
-
-    receiving = _receiving(runner, receiver)
-    if gradient_steps is not None and (by is not None or of_both):
+    runner, rows = pairs.run.runner, pairs.rows(metric)
+    receiving, edges = _receiving(runner, receiver), None
+    if gradient_steps is not None and (by is not None or formula):
         raise InputError("gradient_steps does not go with by=, or with a metric of probabilities.")
-    # One corrupted prompt may serve many clean ones, so it is the pair that can be a repeat.
-    units = [(r.example.prompt, donor.example.prompt, r.example.answer) for r, donor in wanted]
-    scale = UNDECLARED if isinstance(metric, str) and of_both else scale_of(metric)
-    paired, summarise = run.on(rows[: len(wanted)]), recovered if normalize else plain_mean
+    cells: Sequence[Any]
+    if is_edges(site):
+        if receiving or gradient_steps:
+            raise InputError(
+                "An edge has its own receiver, and la.attribute_edges estimates them from "
+                "gradients: leave out receiver and gradient_steps."
+            )
+        edges, keys, cells = edge_choices(runner, rows, selection)
+        places = [*edges.places, positions]
+    else:
+        keys, cells = map(list, zip(*selection.cells(runner, rows, Donated([])), strict=True))
+        places = [own.site.positions for cell in cells for own in cell]
+    pairs.check_spans(metric, (p for place in set(places) for p in as_positions(place) or ()))
+    summarise = recovered if normalize else plain_mean
 
     def measure(chosen: Sequence[int], steps: int | None) -> Result:
-        sweep = partial(_sweep_pairs, run, [cells[i] for i in chosen], receiving, steps)
-        if of_both:
-            scores = from_probabilities(of_both, wanted, rivals, sweep)
-        elif twice:
-            scores = logit_difference(wanted, rivals, len(chosen), sweep)
-        else:
-            scores = sweep(wanted, Metric(metric, per_token))
-        beside, own = {"baseline": scores[-2], "clean": scores[-1]}, [keys[i] for i in chosen]
-        return paired.tabulate(own, scores[:-2], scale, beside, summarise, units)
+        def work(run: Experiment, edit: Donated, own: Metric) -> Scores:
+            if edges is not None:
+                return UnitRun(run, edges, edit).score(cells, own)
+            return _sweep([cells[i] for i in chosen], receiving, steps, run, edit, own)
+
+        scores, named = pairs.scores(metric, work), [keys[i] for i in chosen]
+        beside, scale = {"baseline": scores[-2], "clean": scores[-1]}, pairs.scale(metric)
+        return pairs.paired(metric).tabulate(
+            named, scores[:-2], scale, beside, summarise, pairs.units
+        )
 
     result = measure(range(len(cells)), gradient_steps)
     if gradient_steps:
         top = list(result.table["effect"].abs().nlargest(_CHECKED).index)
         _add_agreement(result, measure(top, None).table.set_axis(top))
-    result.provenance["data"] = data_hash(receivers)
+    result.provenance["data"] = pairs.data
     return result.noting(site=selection.kinds, receiver=receiving or [])
 
 
@@ -221,38 +191,20 @@ def _add_agreement(result: Result, exact: pd.DataFrame) -> None:
     }
 
 
-def _check_spans(pairs: Sequence[Pair], rows: Sequence[Row], cells: Sequence[Cell]) -> None:
-    named = {p for cell in cells for t in cell for p in as_positions(t.site.positions) or ()}
-    check_positions(rows, sorted(named, key=str))
-    for span in sorted(p for p in named if isinstance(p, str)):
-        for row, donor in pairs:
-            if span in donor.example.spans and row.positions(span) != donor.positions(span):
-                raise InputError(
-                    f"Span {span!r} is at other tokens in {quoted(donor.example.prompt)} than in "
-                    f"{quoted(row.example.prompt)}. Patch by token index instead."
-                )
-
-
-def _sweep_pairs(
-    run: Experiment,
+def _sweep(
     cells: Sequence[Cell],
     receivers: list[Site] | None,
     steps: int | None,
-    pairs: Sequence[Pair],
+    run: Experiment,
+    edit: Donated,
     metric: Metric,
-) -> np.ndarray:
-    """Each cell's scores, then the corrupted run's, then the clean run's."""
-    edit = Donated([donor.ids for _, donor in pairs])
-
+) -> Scores:
     def first_difference(index: int) -> int:
-        row, donor = pairs[index]
-        return next((at for at, token in enumerate(row.ids) if token != donor.ids[at]), 0)
+        both = zip(run.rows[index].ids, edit.donors[index], strict=True)
+        return next((at for at, (own, donor) in enumerate(both) if own != donor), 0)
 
-    own = [[target._replace(edit=edit) for target in cell] for cell in cells]
-    run = run.on([row for row, _ in pairs])
+    own: Sequence[Cell] = [[target._replace(edit=edit) for target in cell] for cell in cells]
     if steps:
-        scores = run.gradients(own, edit, metric, steps, receivers)
-    else:
-        own = Paths(run.runner, edit, own, receivers).cells if receivers else own
-        scores = run.sweep(own, metric, first_difference)
-    return np.concatenate([scores.edited, scores.baseline[None], scores.source[None]])
+        return run.gradients(own, edit, metric, steps, receivers)
+    own = Paths(run.runner, edit, own).into(receivers) if receivers else own
+    return run.sweep(own, metric, first_difference)

@@ -1,5 +1,5 @@
 """Which few parts are enough for the task?"""
 
-from lens_arith.analysis.circuits.greedy import find_circuit
+from lens_arith.analysis.circuits.search import find_circuit
 
 __all__ = ["find_circuit"]
