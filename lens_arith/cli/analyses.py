@@ -1,5 +1,6 @@
 """`evaluate`, `ablate`, `patch`, `probe`, `circuit` and `attention`, and what `run` shares."""
 
+import shutil
 from argparse import Namespace
 from collections.abc import Mapping
 from functools import partial
@@ -14,11 +15,14 @@ from lens_arith.cli.output import Outcome, finish, out_folder, reused
 from lens_arith.core.errors import InputError
 from lens_arith.core.examples import data_hash
 from lens_arith.core.figure import Figure
+from lens_arith.core.graph import Edge, Graph
 from lens_arith.core.results import Result
-from lens_arith.studies.report import Report, listed, quote
+from lens_arith.core.sites import place_of
+from lens_arith.studies.report import Report, listed
 from lens_arith.viz.circuits import circuit_graph
 from lens_arith.viz.page import Finding, Section, Table, about
 
+_WORK, _NAMED = "work", 24
 _COMMON = ("by", "batch_size")
 _SITES = ("site", "layers", "heads", "neurons", "positions", "per_position")
 
@@ -37,12 +41,18 @@ def analyse(
     wanted = analysis.roles(settings)
     # A file that was given is never dropped: the analysis uses it, or says why it cannot.
     wanted |= {k: ROLES[k] for k in analysis.options if ROLES.get(k) in read.keys() - {"examples"}}
-    found = roles.completed(args, read, wanted.values(), model)
-    inputs = {parameter: found[role] for parameter, role in wanted.items()}
+    searches = args.command == "circuit"
+    if searches and (args.pairs or args.clean or args.change):
+        inputs = roles.paired_halves(args, read, model)
+        parts = [side for pair in inputs.values() for side in pair]
+    else:
+        found = roles.completed(args, read, wanted.values(), model)
+        inputs = {parameter: found[role] for parameter, role in wanted.items()}
+        parts = list(inputs.values())
     call = partial(analysis.function, model, **inputs, **extra, **settings)
     if args.out is None:
         return _outcome(call())
-    known = options.identity(model) | {"data": [data_hash(part) for part in inputs.values()]}
+    known = options.identity(model) | {"data": [data_hash(part) for part in parts]}
     own = {k: v for k, v in settings.items() if k != "batch_size"}
     own |= {option: data_hash(examples) for option, examples in extra.items()}
     if general := args.command == "run":
@@ -50,39 +60,50 @@ def analyse(
         # site goes by its repr, since its str leaves out the positions.
         own = {f"{name}.{k}": repr(v) for k, v in own.items()}
         own |= {"analysis": name, "code": analysis.code}
-    with out_folder(
-        args, known | own, inputs=[f for names in files.values() for f in names]
-    ) as out:
+    named = [f for names in files.values() for f in names]
+    with out_folder(args, known | own, inputs=named, resumable=[f"{_WORK}/*"] * searches) as out:
         if earlier := reused(out):
             return earlier
-        result = call()
+        if searches:
+            result = call(store=(work := out.workspace() / _WORK))
+            shutil.rmtree(work)
+        else:
+            result = call()
         report = _report(name if general else args.command, result)
         return finish(out, report.write, _outcome(result))
 
 
 def _report(command: str, result: Result) -> Report:
     title = str(Figure.of(result.provenance).title)
-    blocks = [circuit_graph(result)] if result.components else []
+    blocks = (
+        [circuit_graph(result), Table("The circuit", _parts(result.graph))] if result.graph else []
+    )
     report = Report(
         title,
         about(result.provenance),
         [*result.provenance.get("warnings", ()), Finding(result.summary(), figure=result.plot())],
-        [Section("", [*_circuit(result), *blocks, Table("Every row", result.table)])],
+        [Section("", [*blocks, Table("Every row", result.table)])],
         {command: result},
     )
     report.tables["per_example"] = result.per_example
     return report
 
 
+def _parts(graph: Graph) -> pd.DataFrame:
+    if graph.by_edge:
+        return pd.DataFrame(graph.to_networkx().edges(data="effect"), columns=Edge._fields)
+    rows = [(str(site), graph.labels.get(place_of(site), place_of(site))) for site in graph]
+    return pd.DataFrame(rows, columns=["part", "position"])
+
+
 def _circuit(result: Result) -> list[str]:
-    if "circuit" not in result.provenance:
+    if result.graph is None:
         return []
-    rows = result.table[result.table["size"] == len(result.components)].set_index("set")
-    return [
-        f"{len(result.components)} of {result.table['size'].max()} components keep "
-        f"{quote(rows.loc['found'])} of the held-out performance, and random sets of that size "
-        f"{quote(rows.loc['random'])}: {listed([str(site) for site in result.components])}."
-    ]
+    few = 0 < len(result.components) <= _NAMED and not result.graph.by_edge
+    names = (
+        [" @ ".join(filter(None, row)) for row in _parts(result.graph).to_numpy()] if few else []
+    )
+    return [result.summary() + f" They are {listed(names)}." * few]
 
 
 def _outcome(result: Result) -> Outcome:
@@ -118,7 +139,11 @@ def probe(args: Namespace) -> Outcome:
 
 def circuit(args: Namespace) -> Outcome:
     names = "site", "share", "method", "metric", "seed", "batch_size"
-    return analyse(args, "find_circuit", options.given(args, *names))
+    settings = options.given(args, *names, "search", "positions", "steps")
+    # Only if given, so that released runs have the settings that they were stored with.
+    return analyse(
+        args, "find_circuit", settings | ({"per_position": True} if args.per_position else {})
+    )
 
 
 def attention(args: Namespace) -> Outcome:

@@ -124,11 +124,27 @@ def _pairs(examples: list[Example], change: str, seed: int) -> tuple[list[Exampl
     return [clean for clean, _ in pairs], [corrupted for _, corrupted in pairs]
 
 
+def _is_held_out(example: Example, seed: int) -> bool:
+    return bool(int(digest([seed, example.prompt]), 16) % 2)
+
+
+def paired_halves(args: Namespace, read: ByRole, model: Any) -> dict[str, Any]:
+    """`train` and `test`, each as clean and corrupted examples."""
+    if "train" in read:
+        raise InputError("Half of the pairs are chosen on, and half held out: leave out --train.")
+    args.change = args.change or "operand"
+    found = completed(args, read, ["examples", "corrupted"], model)
+    test = _halved(found, args.seed)
+    pairs = zip(found["examples"], found["corrupted"], strict=True)
+    corrupted = [other for clean, other in pairs if not _is_held_out(clean, args.seed)]
+    return {"train": (test["train"], corrupted), "test": (test["examples"], test["corrupted"])}
+
+
 def _halved(found: ByRole, seed: int) -> ByRole:
     """Set about half aside to fit on. A prompt's hash decides, so its repeats stay together."""
     if len({len(part) for part in found.values()}) > 1:
         raise InputError("--clean and --corrupted must hold the same number of examples.")
-    held_out = [int(digest([seed, e.prompt]), 16) % 2 for e in found["examples"]]
+    held_out = [_is_held_out(e, seed) for e in found["examples"]]
     train = [e for e, held in zip(found["examples"], held_out, strict=True) if not held]
     return {"train": train} | {
         role: [e for e, held in zip(part, held_out, strict=True) if held]

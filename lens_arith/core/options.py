@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from lens_arith.core import arguments
 from lens_arith.core.arguments import Converter
-from lens_arith.core.artifacts import Graph
 from lens_arith.core.encodings import Encoding
 from lens_arith.core.errors import checked_path
 from lens_arith.core.examples import Example, as_examples
+from lens_arith.core.graph import Graph
 from lens_arith.core.sites import Site, as_positions
 
 P = ParamSpec("P")

@@ -13,11 +13,12 @@ from types import MappingProxyType
 from typing import Any, ParamSpec
 
 from lens_arith.core.arguments import Converter
-from lens_arith.core.artifacts import Graph, Subspace
+from lens_arith.core.artifacts import Subspace
 from lens_arith.core.encodings import Encoding
 from lens_arith.core.errors import InputError, check_choice
 from lens_arith.core.examples import Example, data_hash
 from lens_arith.core.figure import Figure
+from lens_arith.core.graph import Graph
 from lens_arith.core.options import Parameters
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Site

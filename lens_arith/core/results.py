@@ -10,10 +10,11 @@ from typing import Any
 import pandas as pd
 
 from lens_arith.core import summaries
-from lens_arith.core.artifacts import KINDS, Artifact, Edge, Graph, Probe, Subspace
+from lens_arith.core.artifacts import KINDS, Artifact, Probe, Subspace
 from lens_arith.core.encodings import Encoding
 from lens_arith.core.errors import InputError, checked_path
 from lens_arith.core.figure import Figure
+from lens_arith.core.graph import Edge, Graph
 from lens_arith.core.sites import Site
 from lens_arith.core.storage import DamagedError, PathLike, read_stamped, stamp, write_text
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from lens_arith.core import arguments
 from lens_arith.core.errors import InputError, check_choice
@@ -111,6 +112,15 @@ class Site:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.layer}" + ("" if self.unit is None else f".{self.unit}")
+
+
+def as_site(stored: Any) -> Any:
+    """A site as it is saved, or anything else as it is."""
+    return Site(**stored) if isinstance(stored, dict) else stored
+
+
+def place_of(site: Site) -> str:
+    return ", ".join(map(str, as_positions(site.positions) or ()))
 
 
 _STAGES = {"resid_pre": 0, "head": 2, "attn_out": 2, "mixer_out": 2, "resid_mid": 3}

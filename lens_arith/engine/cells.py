@@ -81,18 +81,16 @@ class Editor:
         # These refer to no `self`: in a cycle, they would keep a deleted model alive.
         self.batch, self.bound, device = batch, bound, runner.device
 
-        @cache
         def mask(positions: Positions, spared: Positions) -> Bool[Tensor, "batch pos"]:
             chosen = batch.mask(positions)
             return (chosen & ~batch.mask(spared) if spared else chosen).to(device)
 
-        @cache
         def first(positions: Positions, spared: Positions, earliest: int) -> int:
             edited = mask(positions, spared).any(0)[earliest:].nonzero()
             return earliest + int(edited[0]) if len(edited) else batch.length
 
-        self.mask: Callable[..., Tensor] = mask
-        self._first: Callable[..., int] = first
+        self.mask: Callable[..., Tensor] = cache(mask)
+        self._first: Callable[..., int] = cache(first)
 
     def first_change(self, writes: Sequence[Write]) -> int:
         """In a causal model, the first position that differs from the unedited run."""

@@ -15,9 +15,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_arith.core.artifacts import Edge
 from lens_arith.core.errors import InputError
-from lens_arith.core.sites import Positions, Site
+from lens_arith.core.graph import Edge
+from lens_arith.core.sites import Positions, Site, as_positions
 from lens_arith.engine.batches import Batch, Row
 from lens_arith.engine.edits import Donated, Edit
 from lens_arith.engine.metrics import Hidden, Metric
@@ -150,7 +150,13 @@ class Edges(Units):
         rows = np.hstack(both).repeat(len(self.places), axis=0)
         keys = pd.DataFrame(rows, columns=columns, dtype=object)
         keys = keys.astype({"sender": str, "receiver": str})
-        return keys.assign(position=[p for (p,) in self.places] * self.parts) if placed else keys
+        return (
+            keys.assign(
+                position=[p for own in self.places for p in as_positions(own) or ()] * self.parts
+            )
+            if placed
+            else keys
+        )
 
     def cutter(self, batch: Batch, edit: Edit, metric: Metric | None) -> Cutter:
         if edit.sees_activation:

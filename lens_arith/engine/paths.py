@@ -28,17 +28,13 @@ def held_hooks(runner: Runner, cells: Sequence[Cell]) -> dict[str, Site]:
     mixing = [kind for kind in ("head", "attn_out", "mixer_out") if kind in kinds]
     found = {}
     for layer in range(runner.n_layers):
-        here = [kind for kind in SENDERS if _has(runner, kind, layer)]
+        here = [kind for kind in SENDERS if runner.has(kind, layer)]
         if len(held := [kind for kind in mixing if kind in here]) > 1:
             raise InputError(f"Paths from {' and '.join(held)} overlap. Take one at a time.")
         held = held or [kind for kind in ("attn_out", "mixer_out") if kind in here]
         for kind in held + ["mlp_out"] * ("mlp_out" in here):
             found[runner.layout(kind).name(layer)] = Site(kind, layer)
     return found
-
-
-def _has(runner: Runner, kind: str, layer: int) -> bool:
-    return kind in runner.sites and runner.sites[kind].name(layer) in runner.model.hook_dict
 
 
 def constant(value: Tensor) -> Hook:

@@ -74,7 +74,7 @@ def each_position(
 def places_of(
     rows: Sequence[Row], positions: Positions, *, per_position: bool
 ) -> list[tuple[Position, ...] | None]:
-    """The positions of each unit of one component or edge, after checking that the rows have them."""
+    """The positions of each unit of one component or edge. The rows must have them."""
     places = list(each_position(rows, positions)) if per_position else as_positions(positions)
     check_positions(rows, places or ())
     return [(place,) for place in places or ()] if per_position else [as_positions(positions)]

@@ -1,68 +1,229 @@
-"""A circuit as a graph."""
+"""A circuit as a graph: layers upward, and tokens across."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 
+from lens_arith.core import wording
+from lens_arith.core.errors import InputError
+from lens_arith.core.graph import Graph, Node
 from lens_arith.core.results import Result
-from lens_arith.viz.style import COLOURS, finish, text
+from lens_arith.core.sites import Site, place_of, stage
+from lens_arith.viz.style import COLOURS, FAINT, GRID, INK, PAPER, finish, subtitled, text
 
-_HALF_BOX = np.array([[0.065], [0.16]])
+Points = Float[np.ndarray, "2 point"]
+# Places are in pixels of a plot of the usual width, so that arcs can keep clear of the nodes.
+_WIDTH, _ROW, _NODE = 720, 52, 22
+_MOST_ARROWS, _NAMED = 120, 12
+_ROWS = {"resid_pre": "embed", "head": "heads {}"}
 
 
-def _route(
-    places: dict[str, tuple[float, float]], sender: str, receiver: str
-) -> Float[np.ndarray, "2 point"]:
-    """The straightest arc that passes behind no other component, or else the clearest."""
-    t = np.linspace(0, 1, 80)
-    line = np.outer(places[sender], 1 - t) + np.outer(places[receiver], t)
-    others = np.reshape([p for n, p in places.items() if n not in (sender, receiver)], (-1, 2, 1))
+class _Arrow(NamedTuple):
+    sender: Site
+    receiver: Node
+    effect: float
+    inputs: str
 
-    def clearance(arc: np.ndarray) -> float:
-        return float((abs(arc - others) / _HALF_BOX).max(1).min(initial=1))
 
-    bends = sorted(np.arange(-10, 11) / 50, key=abs)
-    return max((line + np.outer([bend, 0], 4 * t * (1 - t)) for bend in bends), key=clearance)
+def _whole(node: Node) -> Node:
+    """An MLP stands for its neurons."""
+    if isinstance(node, Site) and node.kind == "neuron":
+        return replace(node, kind="mlp_out", neuron=None)
+    return node
+
+
+def _arrows(graph: Graph) -> list[_Arrow]:
+    """One for each pair of nodes, the strongest first."""
+    parts: dict[tuple[Site, Node], list[tuple[str, float]]] = defaultdict(list)
+    for sender, node, (_, end, effect) in graph.links():
+        port = end.kind if isinstance(end, Site) and end.kind in ("q", "k", "v") else ""
+        parts[sender, _whole(node)].append((port, effect))
+    found = [
+        _Arrow(*ends, sum(e for _, e in own), ", ".join(f"{p} {e:+.3g}" for p, e in own if p))
+        for ends, own in parts.items()
+    ]
+    return sorted(found, key=lambda arrow: -abs(arrow.effect))
+
+
+def _shown(arrows: list[_Arrow], nodes: int) -> list[_Arrow]:
+    """Each node's strongest way in and out, and then the strongest of the others."""
+    ends = {arrow.sender: arrow for arrow in reversed(arrows)}.values()
+    starts = {arrow.receiver: arrow for arrow in reversed(arrows)}.values()
+    needed = {*ends, *starts}
+    first = sorted(arrows, key=lambda arrow: arrow not in needed)
+    most = min(_MOST_ARROWS, max(len(needed), min(2 * nodes, 60)))
+    return sorted(first[:most], key=lambda arrow: abs(arrow.effect))
+
+
+class _Layout:
+    def __init__(self, graph: Graph, nodes: list[Site]) -> None:
+        self.labels = dict(graph.labels)
+        stages = {(site.kind != "resid_pre", *stage(site)): site for site in nodes}
+        self.rows = {key: _ROW * at for at, key in enumerate(sorted(stages))}
+        self.row_names = [
+            _ROWS.get(s.kind, "").format(s.layer)
+            or wording.component({"kind": s.kind, "layer": s.layer})
+            for _, s in sorted(stages.items())
+        ]
+        cells: dict[tuple[str, float], list[Site]] = defaultdict(list)
+        for site in sorted(nodes, key=lambda site: site.unit or 0):
+            cells[place_of(site), self.rows[site.kind != "resid_pre", *stage(site)]].append(site)
+        widths = dict.fromkeys([*self.labels, *(place_of(site) for site in nodes)], 1.0)
+        for (column, _), own in cells.items():
+            widths[column] = max(widths[column], len(own))
+        sizes = np.array([*widths.values()]) + 0.6
+        self.slot = _WIDTH / max(sizes.sum(), 1)
+        rights = sizes.cumsum() * self.slot
+        self.columns = dict(
+            zip(widths, zip(rights - sizes * self.slot, rights, strict=True), strict=True)
+        )
+        self.places: dict[Node, tuple[float, float]] = {
+            site: (sum(self.columns[column]) / 2 + self.slot * (at - (len(own) - 1) / 2), y)
+            for (column, y), own in cells.items()
+            for at, site in enumerate(own)
+        }
+
+    def name(self, node: Node) -> str:
+        if isinstance(node, str):
+            return node
+        own = "embedding" if node.kind == "resid_pre" else wording.component(vars(node))
+        return (
+            f"{own} at {self.labels.get(place_of(node), place_of(node))}" if place_of(node) else own
+        )
+
+    def route(self, arrow: _Arrow) -> Points:
+        """The straightest arc that passes behind no other node, or else the clearest."""
+        t, ends = np.linspace(0, 1, 61), (arrow.sender, arrow.receiver)
+        start, end = (np.array(self.places[node]) for node in ends)
+        line, length = np.outer(start, 1 - t) + np.outer(end, t), np.linalg.norm(end - start)
+        across = (end - start)[::-1] * [1, -1] / length
+        others = np.reshape([p for n, p in self.places.items() if n not in ends], (-1, 2, 1))
+
+        def clearance(arc: Points) -> float:
+            return float(np.linalg.norm(arc - others, axis=1).min(initial=0.85 * _NODE))
+
+        bends = sorted(np.arange(-8, 9) / 8 * min(length / 4, 2 * _ROW), key=abs)
+        return max(
+            (line + np.outer(across, bend * 4 * t * (1 - t)) for bend in bends), key=clearance
+        )
+
+
+def _draw_arrows(figure: go.Figure, layout: _Layout, arrows: list[_Arrow], unit: str) -> None:
+    largest, named = max((abs(arrow.effect) for arrow in arrows), default=0) or 1, set()
+    for arrow in arrows:
+        size, hinders = (abs(arrow.effect) / largest) ** 0.6, arrow.effect > 0
+        x, y = layout.route(arrow)[:, ::3].round(1).tolist()
+        said = f"{layout.name(arrow.sender)} → {layout.name(arrow.receiver)}"
+        tip = {"symbol": "arrow", "angleref": "previous", "standoff": _NODE / 2, "line_width": 0}
+        figure.add_scatter(
+            x=x,
+            y=y,
+            mode="lines+markers",
+            line={"width": 0.6 + 4 * size, "color": COLOURS[hinders], "backoff": _NODE / 2 + 5},
+            marker={"size": [0] * (len(x) - 1) + [7 + 6 * size], "opacity": 1, **tip},
+            opacity=0.3 + 0.6 * size,
+            hovertext=f"{text(said)}<br>{unit}: {arrow.effect:+.3g}<br>{arrow.inputs}",
+            hoverinfo="text",
+            legendgroup=str(hinders),
+            showlegend=False,
+        )
+        named.add(hinders)
+    for hinders in sorted(named):
+        figure.add_scatter(
+            x=[None],
+            y=[None],
+            mode="lines",
+            line={"width": 3, "color": COLOURS[hinders]},
+            legendgroup=str(hinders),
+            name="hinders the answer" if hinders else "helps the answer",
+        )
+
+
+def _draw_nodes(figure: go.Figure, layout: _Layout, graph: Graph) -> None:
+    neurons: dict[Node, list[int | None]] = defaultdict(list)
+    for site in graph.nodes:
+        if site.kind == "neuron":
+            neurons[_whole(site)].append(site.neuron)
+
+    def details(site: Site) -> str:
+        own = neurons.get(site, [])
+        listed = ", ".join(map(str, own[:_NAMED])) + ", …" * (len(own) > _NAMED)
+        return text(layout.name(site)) + (f"<br>{len(own)} neurons: {listed}" if own else "")
+
+    sites = [node for node in layout.places if isinstance(node, Site)]
+    shapes = {"head": "circle", "resid_pre": "diamond"}
+    size = float(np.clip(layout.slot - 2, 10, _NODE))
+    figure.add_scatter(
+        x=[layout.places[site][0] for site in sites],
+        y=[layout.places[site][1] for site in sites],
+        mode="markers+text",
+        text=[len(neurons[s]) if s in neurons else "" if s.head is None else s.head for s in sites],
+        textfont={"size": 9 if neurons or size < 16 else 12},
+        hovertext=[details(site) for site in sites],
+        hoverinfo="text",
+        marker={
+            "symbol": [shapes.get(site.kind, "square") for site in sites],
+            "size": [size * (0.55 if site.kind == "resid_pre" else 1) for site in sites],
+            "color": PAPER,
+            "opacity": 1,
+            "line": {"color": INK, "width": 1.2},
+        },
+        showlegend=False,
+    )
+
+
+def graph_figure(graph: Graph) -> go.Figure:
+    arrows = _arrows(graph)
+    ends = (end for arrow in arrows for end in (arrow.sender, arrow.receiver))
+    nodes = [n for n in dict.fromkeys([*map(_whole, graph.nodes), *ends]) if isinstance(n, Site)]
+    layout, figure, shown = _Layout(graph, nodes), go.Figure(), _shown(arrows, len(nodes))
+    top = _ROW * len(layout.rows)
+    last = {a.sender: abs(a.effect) + 1e-9 for a in arrows if a.receiver == "logits"}
+    across = (
+        np.average([layout.places[s][0] for s in last], weights=[*last.values()]) if last else None
+    )
+    layout.places["logits"] = float(across or _WIDTH / 2), top + _ROW / 4
+    for left, right in list(layout.columns.values())[1::2]:
+        figure.add_vrect(left, right, fillcolor=GRID, opacity=0.45, line_width=0, layer="below")
+    unit = "estimated effect of cutting it" if graph.by_edge else "change in log probability"
+    _draw_arrows(figure, layout, shown, unit)
+    _draw_nodes(figure, layout, graph)
+    x, y = layout.places["logits"]
+    figure.add_annotation(
+        x=x, y=y, text="logits", showarrow=False, bgcolor=PAPER, bordercolor=INK, borderpad=2
+    )
+    axis = {"showgrid": False, "zeroline": False}
+    figure.update_xaxes(
+        range=[-8, _WIDTH + 8],
+        tickvals=[sum(sides) / 2 for sides in layout.columns.values()],
+        ticktext=[text(layout.labels.get(column, column)) for column in layout.columns],
+        tickfont_size=13,
+        **axis,
+    ).update_yaxes(
+        range=[-_ROW / 2, top + 0.7 * _ROW],
+        tickvals=[*layout.rows.values()],
+        ticktext=layout.row_names,
+        tickfont_color=FAINT,
+        **axis,
+    )
+    what = f"{len(graph.edges):,} edges" if graph.by_edge else f"{len(graph.nodes):,} parts"
+    finish(figure, f"A circuit of {what}", 200 + int(top))
+    figure.update_layout(
+        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"}
+    )
+    return subtitled(
+        figure,
+        f"{len(shown)} of {len(arrows):,} direct paths" * (len(shown) < len(arrows)),
+        "squares count their neurons" * any(site.kind == "neuron" for site in graph.nodes),
+    )
 
 
 def circuit_graph(result: Result) -> go.Figure:
-    """Components by layer. A line's width is the effect of that direct path."""
-    rows: dict[float, list[str]] = {}
-    for site in result.components:
-        rows.setdefault(site.layer + 0.5 * (site.kind in ("mlp_out", "neuron")), []).append(
-            str(site)
-        )
-    rows[max(rows, default=0) + 0.7] = ["logits"]
-    places = {
-        name: ((i + 0.5) / len(names) + 0.06 * (-1) ** int(y) * (len(names) == 1), y)
-        for y, names in rows.items()
-        for i, name in enumerate(names)
-    }
-    edges = sorted(result.provenance["edges"], key=lambda edge: -abs(edge[2]))[: 2 * len(places)]
-    figure = go.Figure()
-    for sender, receiver, effect in edges:
-        x, y = _route(places, sender, receiver)
-        line = {"width": 0.5 + 6 * abs(effect / (edges[0][2] or 1)), "color": COLOURS[effect > 0]}
-        figure.add_scatter(x=x, y=y, mode="lines", line=line, opacity=0.55, hoverinfo="skip")
-    for name, (across, up) in places.items():
-        figure.add_annotation(
-            x=across,
-            y=up,
-            text=text(name),
-            showarrow=False,
-            bgcolor="white",
-            bordercolor="#555",
-            borderpad=3,
-        )
-    figure.update_xaxes(visible=False, range=[0, 1]).update_yaxes(
-        title="layer",
-        showgrid=False,
-        zeroline=False,
-        tickvals=sorted({site.layer for site in result.components}),
-        range=[min(rows) - 0.3, max(rows) + 0.3],
-    )
-    title = (
-        f"The circuit and its {len(edges)} strongest direct paths (blue helps the answer, orange "
-        "hinders it)"
-    )
-    return finish(figure.update_layout(showlegend=False), title, 200 + 55 * len(rows))
+    """The graph of what `find_circuit` found, with the model's name."""
+    if result.graph is None:
+        raise InputError("This result holds no circuit: it is not from find_circuit.")
+    return subtitled(graph_figure(result.graph), result.provenance.get("model", {}).get("name", ""))

@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import zoo
@@ -132,17 +131,6 @@ def test_the_random_control_holds_for_other_draws():
     assert control["value"] != second.table["value"][1]
     values = first.per_example.query("direction == 'random'")["value"].to_numpy()
     assert control["low"] < intervals.student(values).low - 1e-3
-
-
-def test_no_edge_passes_behind_another_component():
-    sites = [{"kind": "mlp_out", "layer": layer} for layer in range(5)]
-    edges = [["mlp_out 0", "mlp_out 4", -1.0], ["mlp_out 1", "logits", -1.0]]
-    figure = circuit_graph(
-        la.Result(pd.DataFrame(), pd.DataFrame(), {"circuit": sites, "edges": edges})
-    )
-    for arc, edge in zip(figure.data, edges, strict=True):
-        for box in (box for box in figure.layout.annotations if box.text not in edge):
-            assert not ((abs(arc.x - box.x) < 0.05) & (abs(arc.y - box.y) < 0.1)).any()
 
 
 def test_counterfactuals_follow_the_parse_tree():

@@ -51,6 +51,12 @@ def test_every_public_name_resolves():
         ("probe --n 30 --layers 0 1", 2),
         ("attention --prompt (3+4)*5= --layers 0", 4),
         ("circuit --n 20 --site mlp_out", 10),
+        ("circuit --n 12 --site mlp_out --change operand --search gradient --steps 1", 10),
+        (
+            "circuit --template {a}+{b}= --field a=1..9 b=1..4 --site mlp_out --search mask "
+            "--steps 4 --positions a -1 --per-position",
+            18,
+        ),
         ("data --num-train 10 --num-val 5 --num-test 5 --max-depth 3", 3),
     ],
 )

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lens_arith.core.artifacts import Graph
 from lens_arith.core.errors import InputError
+from lens_arith.core.graph import Graph
 from lens_arith.core.sites import as_positions
 from lens_arith.engine.batches import Row, check_positions
 from lens_arith.engine.edges import Edges

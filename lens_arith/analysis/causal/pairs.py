@@ -87,7 +87,7 @@ class Pairs:
     ) -> None:
         _check_counts(clean, corrupted, target)
         self.run, self.clean, self.corrupted, self.target = run, clean, corrupted, target
-        self.answers: list[str | None] = list(target or [example.answer for example in clean])
+        self.answers: list[str | None] = [*(target or (example.answer for example in clean))]
         self._rows: dict[tuple[bool, bool], tuple[list[Pair], list[Pair]]] = {}
 
     @classmethod
@@ -120,7 +120,7 @@ class Pairs:
 
     @cached_property
     def units(self) -> list[Any]:
-        """One corrupted prompt may serve many clean ones, so it is the pair that can be a repeat."""
+        """One corrupted prompt may serve many clean ones, so only a pair can be a repeat."""
         sides = zip(self.corrupted, self.clean, self.answers, strict=True)
         return [(corrupted.prompt, clean.prompt, answer) for corrupted, clean, answer in sides]
 
@@ -148,8 +148,8 @@ class Pairs:
         many = [len(own["wrong_answers"]) > 1 or bool(own["other_answers"]) for own in several]
         if formula and any(many):
             raise InputError(
-                f"{quoted(self.clean[many.index(True)].prompt)} has several right or wrong answers, "
-                'and a metric of probabilities takes one of each. Use metric="prob_diff".'
+                f"{quoted(self.clean[many.index(True)].prompt)} has several right or wrong "
+                'answers, and a metric of probabilities takes one of each. Use metric="prob_diff".'
             )
         # One answer against one other may differ in any number of tokens.
         twice = bool(formula) or (metric == "logit_diff" and not any(many))
@@ -209,7 +209,8 @@ class Pairs:
         )
         if per_token and (formula or metric in CONTRASTS):
             raise InputError(
-                'Two answers have no tokens in common: use metric="log_prob" with by="answer_token".'
+                'Two answers have no tokens in common: use metric="log_prob" with '
+                'by="answer_token".'
             )
         wanted, rivals = self._paired(metric)
         if not rivals:

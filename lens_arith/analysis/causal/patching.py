@@ -132,7 +132,7 @@ def patch(
     receiving, edges = _receiving(runner, receiver), None
     if gradient_steps is not None and (by is not None or formula):
         raise InputError("gradient_steps does not go with by=, or with a metric of probabilities.")
-    cells: Sequence[Any]
+    cells: Any
     if is_edges(site):
         if receiving or gradient_steps:
             raise InputError(

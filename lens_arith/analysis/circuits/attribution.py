@@ -95,7 +95,7 @@ def attribute_edges(
     examples, top = np.arange(effects.shape[1]), table.head(_DETAILED)
     keys, numbers = (top[own].to_dict("records") for own in (names, list(top)[len(names) :]))
     entries = [
-        Entry(key, own, {"example": examples, "value": effects[unit]})  # type: ignore[arg-type]
+        Entry(key, own, {"example": examples, "value": effects[unit]})
         for unit, key, own in zip(top.index, keys, numbers, strict=True)
     ]
     result = pairs.paired(metric).result(entries, units=pairs.units)

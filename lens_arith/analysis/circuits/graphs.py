@@ -8,12 +8,14 @@ from typing import Any
 
 from lens_arith.analysis.circuits.rankings import Order
 from lens_arith.analysis.circuits.trials import PairTrial, Trial
-from lens_arith.core.artifacts import Edge, Graph
-from lens_arith.core.sites import Site, stage
+from lens_arith.core.graph import Edge, Graph
+from lens_arith.core.sites import Site, as_positions, stage
+from lens_arith.core.wording import position_names
 from lens_arith.engine.batches import Row
 from lens_arith.engine.cells import Target
 from lens_arith.engine.edges import EMBEDDING, Edges
 from lens_arith.engine.edits import Donated
+from lens_arith.engine.labelled_tokens import token_labels
 from lens_arith.engine.metrics import Measure
 from lens_arith.engine.nodes import Nodes
 from lens_arith.engine.paths import Paths
@@ -37,6 +39,15 @@ def _in_order(sites: Sequence[Site], places: Sequence[object]) -> list[Site]:
     return sorted(sites, key=lambda s: (s.layer, s.kind, s.unit or 0, places.index(s.positions)))
 
 
+def _labels(trial: Trial) -> dict[str, str]:
+    rows = trial.run.rows
+    places = [as_positions(place) or () for place in trial.units.places]
+    single = [place[0] for place in places if len(place) == 1]
+    single.sort(key=lambda position: min(rows[0].positions(position), default=len(rows[0].ids)))
+    names = position_names(token_labels(trial.run.runner, rows), single)
+    return {str(position): name for position, name in names.items()}
+
+
 def of_edges(trial: Trial, kept: Order, metric: Measure, steps: int) -> Graph:
     """Its nodes are the components that send an edge."""
     units, runner = trial.units, trial.run.runner
@@ -45,7 +56,7 @@ def of_edges(trial: Trial, kept: Order, metric: Measure, steps: int) -> Graph:
     edges = [units.edge(unit, float(effects[unit])) for unit in kept.tolist()]
     senders = {edge.sender for edge in edges if edge.sender.kind != EMBEDDING.kind}
     group = runner.units["q"] // runner.units["k"] if "q" in runner.sites else 1
-    return Graph(_in_order(list(senders), units.places), edges, by_edge=True, group=group)
+    return Graph(_in_order(list(senders), units.places), edges, True, group, _labels(trial))
 
 
 def of_nodes(trial: Trial, kept: Order, most: int, seed: int) -> Graph:
@@ -56,7 +67,9 @@ def of_nodes(trial: Trial, kept: Order, most: int, seed: int) -> Graph:
     whole = (replace(s, kind="mlp_out", neuron=None) if s.kind == "neuron" else s for s in nodes)
     joined = _in_order(list(dict.fromkeys(whole))[:most], units.places)
     tokens = [replace(EMBEDDING, positions=p) for p in units.places if len(units.places) > 1]
-    return Graph(_in_order(nodes, units.places), _paths(trial, tokens, joined, seed))
+    return Graph(
+        _in_order(nodes, units.places), _paths(trial, tokens, joined, seed), labels=_labels(trial)
+    )
 
 
 def _paths(trial: Trial, tokens: list[Site], nodes: list[Site], seed: int) -> list[Edge]:

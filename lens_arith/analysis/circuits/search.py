@@ -9,7 +9,7 @@ from lens_arith.analysis.causal.edge_choices import EDGE, is_edges
 from lens_arith.analysis.causal.pairs import Pairs
 from lens_arith.analysis.circuits import faithfulness, graphs, rankings
 from lens_arith.analysis.circuits.trials import PairTrial, Trial, examples_or_pairs
-from lens_arith.core import arguments
+from lens_arith.core import arguments, wording
 from lens_arith.core.errors import InputError, check_choice
 from lens_arith.core.examples import Examples
 from lens_arith.core.figure import Figure
@@ -29,8 +29,29 @@ from lens_arith.models.runner import Runner
 SEARCHES = "greedy", "gradient", "mask"
 
 
+def _sentence(result: Result) -> str:
+    table, size, settings = result.table, result.provenance["size"], result.provenance["settings"]
+    rows = table[table["size"] == size].set_index("set")
+    units = wording.each(settings["site"]).replace("each ", "").split(" and ")
+    what = (
+        wording.listed([f"{unit}s" for unit in units]) + " by position" * settings["per_position"]
+    )
+    found, metric = rows.loc["found"], wording.metric_name(settings["metric"])
+    chance = (
+        f", and random sets of that size {wording.quote(rows.loc['random'])}"
+        if len(rows) > 1
+        else ""
+    )
+    return (
+        f"{size:,} of {table['size'].max():,} {what} keep {wording.quote(found)} of the held-out "
+        f"{metric}{chance}. With only those cut, {wording.quote(found, 'removed')} is left."
+    )
+
+
 @analysis(
-    figure=Figure("Held-out faithfulness by size", "share of {metric} kept", x="size"),
+    figure=Figure(
+        "Held-out faithfulness by size", "share of {metric} kept", x="size", sentence=_sentence
+    ),
     train=examples_or_pairs,
     test=examples_or_pairs,
     site=site_kinds,
@@ -151,7 +172,7 @@ def find_circuit(
 
 
 def _kinds(runner: Runner, site: str | Sequence[str] | None) -> list[str]:
-    default = [kind for kind in ("head", "mlp_out") if kind in runner.sites]
+    default: list[str] = [kind for kind in ("head", "mlp_out") if kind in runner.sites]
     # Mamba-2's heads are its mixers' parts. In a hybrid, the two are in different layers.
     default += ["mixer_out"] * ("mixer_out" in runner.sites and default != ["head"])
     kinds = [site] if isinstance(site, str) else list(site or default)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from lens_arith.cli.usage.flags import Command
+from lens_arith.cli.usage.flags import Command, count
 
 
 def add(commands: Any) -> None:
@@ -91,13 +91,22 @@ def add(commands: Any) -> None:
         "circuit",
         "analyses:circuit",
         "Find a small set of components that does the task.",
-        "--model pilot --share 0.9 --out runs/circuit",
+        '--template "({a}+{b})*{c}=" --field a=1..9 b=1..9 c=1..9 --search mask --per-position '
+        "--method position_mean --out runs/circuit",
     )
     c.analysis(train=True, by=False)
-    c.many("--site", "the kinds of component (default: head and mlp_out)")
+    c.pairs(None)
+    c.many("--site", "the kinds of unit: head, mlp_out, neuron or edge (default: head and mlp_out)")
+    c.flag(
+        "--search",
+        "how to rank the units (default: greedy)",
+        choices=["greedy", "gradient", "mask"],
+    )
+    c.positions("each position of a unit is a unit of its own")
+    c.flag("--steps", "a gradient's runs, or a mask's steps of learning", type=count)
     c.flag("--share", "how much of the performance to keep", 0.9, type=float)
     c.flag("--method", "how the others are ablated: zero, mean, position_mean or resample", "mean")
-    c.flag("--metric", "accuracy or log_prob", "accuracy")
+    c.flag("--metric", "accuracy, log_prob or kl; with pairs, logit_diff too", "accuracy")
 
     # Its flags come from the registry, which imports torch, so its words are parsed later. No word
     # can start with a null, so none is taken for a flag here.

@@ -86,17 +86,18 @@ class Command:
             metavar="FILE",
         )
 
+    def pairs(self, change: str | None) -> None:
+        self.flag("--clean", "a file of clean examples", metavar="FILE")
+        self.flag("--corrupted", "a file of corrupted ones, in the same order", metavar="FILE")
+        self.flag("--pairs", "or one file with both, as read_pairs takes it", metavar="FILE")
+        self.flag("--change", "operand, operator or parentheses; or a template's field", change)
+
     def model_and_data(self, *, pairs: bool = False, train: bool = False) -> None:
         self.model()
         self.writes()
         data = "files of examples (default: generated from --preset)"
         if pairs:
-            self.flag("--clean", "a file of clean examples", metavar="FILE")
-            self.flag("--corrupted", "a file of corrupted ones, in the same order", metavar="FILE")
-            self.flag("--pairs", "or one file with both, as read_pairs takes it", metavar="FILE")
-            self.flag(
-                "--change", "operand, operator or parentheses; or a template's field", "operand"
-            )
+            self.pairs("operand")
             data = "in place of --clean and --corrupted, expressions to corrupt by --change"
         self.many("--data", data, metavar="FILE")
         if train:
@@ -122,5 +123,8 @@ class Command:
         self.many("--layers --layer --ablate-layer", "only these layers", type=int)
         self.many("--heads --head --ablate-head", "only these heads", type=int)
         self.many("--neurons", "only these neurons", type=int)
+        self.positions("one row for each position")
+
+    def positions(self, apart: str) -> None:
         self.many("--positions", "token indices, span names or answer", type=position)
-        self.switch("--per-position", "one row for each position")
+        self.switch("--per-position", apart)
