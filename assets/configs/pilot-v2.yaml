@@ -1,5 +1,4 @@
 # The shipped pilot-v2: the pilot's shape, on a task that draws every tree of parentheses alike.
-# Five operands have by far the most trees, so they get a share of their own.
 seed: 42
 model:
   name: pilot-v2
@@ -10,18 +9,15 @@ model:
   max_seq_len: 32
 data:
   preset: pilot-v2
-  mix:
-    - task: {n_operands: 5, depth: [1, 2], redundant: 0.6, deeper: 1.5}
-      share: {0: 0, 0.2: 0.4}
 training:
-  steps: 29000
+  steps: 15000
   batch_size: 128
   precision: auto
-  eval_interval: 1000
-  save_interval: 500
+  eval_interval: 500
+  save_interval: 250
   optimizer:
     name: muon
-    lr: 1.8e-3
+    lr: 2e-3
     weight_decay: 0.1
     betas: [0.9, 0.99]
     warmup_steps: 100
