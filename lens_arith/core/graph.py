@@ -11,6 +11,19 @@ Node = Site | str
 
 
 class Edge(NamedTuple):
+    """One of a `Graph`'s edges.
+
+    Attributes:
+        sender: The component that writes. The embedding is `Site("resid_pre", 0)`.
+        receiver: The site that reads, or "logits".
+        effect: Below 0 if the edge helps the answer.
+
+    Example:
+        >>> from lens_arith.analysis import Graph
+        >>> Graph([], [(la.Site("mlp_out", 3), "logits", -2.0)]).edges[0].effect
+        -2.0
+    """
+
     sender: Site
     receiver: Node
     effect: float
@@ -22,10 +35,8 @@ class Graph:
 
     Attributes:
         nodes: The components, each whole or at one position.
-        edges: Each has a `sender`, a `receiver` (a site, or "logits") and an `effect`, which is
-            below 0 if the edge helps the answer. The embedding is `Site("resid_pre", 0)`. Between
-            nodes, the effect is the change in log probability when that direct path alone carries
-            another prompt's values.
+        edges: Each has a `sender`, a `receiver` and an `effect`. Between nodes, that is the change
+            in log probability when the direct path alone carries another prompt's values.
         by_edge: The edges are the circuit, to be run with `site="edge"`. They then end at a head's
             "q", "k" or "v", and their effects are estimates of cutting each alone.
         group: How many heads share each "k" and "v".

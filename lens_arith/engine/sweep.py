@@ -42,7 +42,7 @@ class Scores:
     def stacked(cls, values: Float[np.ndarray, "cell+2 example column"]) -> "Scores":
         return cls(values[:-2], values[-2], values[-1])
 
-    def joined(self) -> Float[np.ndarray, "cell+2 example column"]:
+    def _joined(self) -> Float[np.ndarray, "cell+2 example column"]:
         return np.concatenate([self.edited, self.baseline[None], self.source[None]])
 
 

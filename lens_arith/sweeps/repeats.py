@@ -37,6 +37,8 @@ class Run(NamedTuple):
             return frozenset((text, i) for text, count in counts.items() for i in range(count))
 
         parts = np.split(codes, result.table["n"].cumsum().to_numpy()[:-1])
+        # A long table keeps per-example values only for its first rows, which had the same ones.
+        parts = [part if len(part) else parts[0] for part in parts]
         values = pd.util.hash_pandas_object(each["value"]).sum()
         content = digest([result.provenance["data"], int(values)])
         return cls(model, result.keys, result.table, [prompts(p.tobytes()) for p in parts], content)

@@ -24,6 +24,7 @@ CALLS = {
     "activations": {"examples": TEST},
     "ablate": {"examples": TEST, "metric": "log_prob"},
     "patch": {"clean": CLEAN, "corrupted": CORRUPTED, "normalize": False},
+    "attribute_edges": {"clean": CLEAN, "corrupted": CORRUPTED, "steps": 1, "check": 0},
     "probe": FITTED | {"untrained": False},
     "erase": FITTED | {"metric": "log_prob"},
     "steer": FITTED | {"metric": "log_prob"},
@@ -50,19 +51,20 @@ WRONG = {
     ],
     "clean corrupted": [{"1+2=", "2+2="}, []],
     "target versus tokens": [{"3", "4"}, [3.0, 4.0], np.array([3.0, np.nan]), [None, "3"]],
-    "layers heads neurons": [*NOT_WHOLE, *MASKS, [], "01", slice(2), {0: 1}],
+    "layers heads neurons sizes": [*NOT_WHOLE, *MASKS, [], "01", slice(2), {0: 1}],
     "positions query key": [True, 1.5, *MASKS, [], slice(2), [(0, 2)]],
     "components keep": ["head", [("head", 1)], True],
     "receiver": ["logit", [], [("q", 1)]],
     "site": [[], HEAD, 0, True],
-    "method metric pool kind": [["mean"], np.array(["mean", "last"]), True],
+    "method metric pool kind search": [["mean"], np.array(["mean", "last"]), True],
     "by labels": [True, [], [["depth"]], 1.5],
     "periods": [0, -2, "10", [], True, [2, float("nan")]],
     "variable output agree subspace store": [["a"], True, 3],
     "label x y": [["depth"], True, np.array(["depth", "redundant"])],
     "per_position per_character normalize untrained together linear": ["false", "True", 2, [False]],
-    "batch_size max_new_tokens gradient_steps rank": [*NOT_WHOLE, 0, [2]],
-    "seed bracket steps base": [*NOT_WHOLE, None, [2]],
+    "batch_size max_new_tokens gradient_steps rank repeats": [*NOT_WHOLE, 0, [2]],
+    "seed bracket base": [*NOT_WHOLE, None, [2]],
+    "steps draws paths check": [*NOT_WHOLE, -1, [2]],
     "share amount": [True, "1", float("nan"), float("inf"), [1]],
     "colour": ["12345", {1, 2, 3, 4, 5}, [0, 1, 2, 3, float("nan")]],
 }
@@ -160,7 +162,7 @@ def test_every_spelling_of_a_value_gives_one_result(analysis, option, value, mor
 @pytest.mark.parametrize("analysis", sorted(set(CALLS) - {"attention"}))
 def test_batch_size_reaches_every_pass(analysis, pilot, monkeypatch):
     sizes, budget = [], Budget.__init__
-    monkeypatch.setattr(Budget, "__init__", lambda *a: sizes.append(a[-1]) or budget(*a))
+    monkeypatch.setattr(Budget, "__init__", lambda *a: sizes.append(a[4]) or budget(*a))
     run(analysis, pilot if analysis == "find_circuit" else None, batch_size=5)
     assert set(sizes) == {5}
 

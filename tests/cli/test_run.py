@@ -103,7 +103,7 @@ def test_every_analysis_runs_and_writes_a_report(call, name):
     if "train" in BUILT_IN[name].roles({}):
         flags += " --train train.txt"
     if name == "find_circuit":
-        flags += " --site mlp_out"  # A search among heads is slow.
+        flags += " --site mlp_out --search gradient"
     if ".geometry." in BUILT_IN[name].function.__module__:
         flags = (
             "--site neuron:1.2 --x a --y b" if name == "grid" else flags.replace("char_depth", "a")

@@ -201,7 +201,7 @@ class Pairs:
         """Each of `work`'s cells, then the unedited run, then the donors' own."""
 
         def run(pairs: list[Pair], own: Metric) -> Values:
-            return work(*self._side(pairs, into_clean=into_clean), own).joined()
+            return work(*self._side(pairs, into_clean=into_clean), own)._joined()
 
         per_token, formula = (
             by_token(self.clean + self.corrupted, self.run.by),

@@ -49,7 +49,7 @@ class Trial:
         return "log_prob" if metric in ("accuracy", "kl") else metric
 
     def _scores(self, metric: Measure, work: Work) -> Float[np.ndarray, "cell+2 example"]:
-        return work(self.run, self.edit, Metric(metric)).joined()[..., 0]
+        return work(self.run, self.edit, Metric(metric))._joined()[..., 0]
 
     def part(self, members: Sequence[int]) -> "Trial":
         rows = [self.run.rows[i] for i in members]
