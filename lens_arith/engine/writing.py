@@ -35,11 +35,12 @@ def written(
             [side[i].ids[: side[i].prompt_length] + found[i] for i in live]
             for side in (run.rows, donors)
         )
+        # The answer so far stays the row's answer, so that an edit there is made again.
         rows = [
-            replace(run.rows[i], ids=ids, targets=[], first_scored=len(ids) - 1)
+            replace(run.rows[i], ids=ids, targets=[*found[i], 0])
             for i, ids in zip(live, own, strict=True)
         ]
         for i, tokens in zip(live, likeliest(rows, theirs), strict=True):
-            found[i] += tokens
+            found[i].append(tokens[-1])
         live = [i for i in live if found[i][-1] != runner.codec.eos]
     return found

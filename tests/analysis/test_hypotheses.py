@@ -112,6 +112,19 @@ def test_swapping_the_embedding_writes_what_the_other_prompt_does(name, monkeypa
         assert ours == la.generate(model, prompts, max_new_tokens=5 if name == "native" else 4)
 
 
+def test_a_swap_in_the_answer_is_made_again_for_each_token_written():
+    task = la.tasks.template("{a}*{b}=", {"a": range(4, 10), "b": range(3, 10)})
+    guess = {"variable": "a", "output": "value * b", "untrained": False}
+    where = {"site": "attn_out", "layers": [0, 3], "positions": "answer"}
+    at_once, in_turn = (
+        la.interchange(la.load("pilot"), task.examples(), **guess, **where, agree=agree).per_example
+        for agree in (None, "predicted == got")
+    )
+    assert 0 < at_once["unchanged"].mean() < 0.9
+    columns = ["value", "unchanged", "copied"]
+    assert at_once[columns].equals(in_turn[columns])
+
+
 def test_hand_built_examples_keep_their_way_of_writing_answers():
     examples = [
         la.Example(f"{a}+{b}=", f" {a + b:02d}", labels={"a": a, "b": b})

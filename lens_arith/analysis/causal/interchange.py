@@ -155,11 +155,10 @@ def interchange(
     _check_subspace(run, site, rank, steps, subspace)
     default = [-1] if variable else [f"bracket_{bracket}", f"close_{bracket}", "equals"]
     places = each_position(run.rows, default if positions is None else positions, whole_answer=True)
-    if agree is not None and any(
-        max(row.positions(p), default=0) >= row.prompt_length for row in run.rows for p in places
-    ):
+    fixed = [] if agree is None else [p for p in places if p != "answer"]
+    if any(max(r.positions(p), default=0) >= r.prompt_length for r in run.rows for p in fixed):
         raise InputError(
-            "With agree, the model writes its own answer: swap positions in the prompt."
+            'With agree, the model writes its own answer: swap in the prompt, or at "answer".'
         )
     groups: dict[Any, Any] = (
         {" ".join(map(str, places)): places}
