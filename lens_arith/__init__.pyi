@@ -25,6 +25,7 @@ from .core.results import Result as Result
 from .core.results import load_result as load_result
 from .core.sites import Site as Site
 from .embeddings.vectors import load_embeddings as load_embeddings
+from .explorer.widget import explore as explore
 from .models.adapters.families import add_family as add_family
 from .models.loading import load as load
 from .models.loading import unwrap as unwrap

@@ -3,7 +3,9 @@
 import difflib
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +35,24 @@ class InputWarning(UserWarning):
     """
 
 
+_NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)
+    if (notes := _NOTES.get()) is None:
+        warnings.warn(message, InputWarning, stacklevel=3)
+    elif message not in notes:
+        notes.append(message)
+
+
+@contextmanager
+def noting(notes: list[str]) -> Iterator[None]:
+    """Collect this thread's warnings. `warnings.catch_warnings` would take other threads' too."""
+    token = _NOTES.set(notes)
+    try:
+        yield
+    finally:
+        _NOTES.reset(token)
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> InputError:

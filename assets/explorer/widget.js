@@ -1,0 +1,102 @@
+// Shows the panels that Python lays out, and sends back what the reader does.
+
+import { drawAttention, releaseCharts } from "./attention.js";
+import { keepTabStop, onKey } from "./keys.js";
+import { morph } from "./morph.js";
+import { Requests } from "./requests.js";
+
+// The bundle is over a megabyte, so it is fetched when first needed, and once for the whole page.
+async function loadCircuitsvis(requests) {
+  if (!globalThis.lensArithCircuitsvis) {
+    const { bundle } = await requests.ask("circuitsvis");
+    const module = new Blob([bundle, "\nexport default CircuitsVis;"], { type: "text/javascript" });
+    globalThis.lensArithCircuitsvis ??= import(URL.createObjectURL(module));
+  }
+  return (await globalThis.lensArithCircuitsvis).default;
+}
+
+function render({ model, el }) {
+  el.innerHTML = model.get("_frame");
+  const root = el.firstElementChild;
+  const fields = () => root.querySelectorAll("[data-value]");
+  let focused;
+
+  // The saved copy that follows in the cell's output is for when this view cannot be shown.
+  const hiding = document.createElement("style");
+  const copy = `.la-copy-${root.dataset.name}`;
+  hiding.textContent = `${copy}, .jp-OutputArea-child:has(${copy}) { display: none !important }`;
+  document.head.append(hiding);
+
+  // What is being typed stays, and so does a refused prompt for as long as its error is shown.
+  function fill() {
+    const refused = root.querySelector(".la-error").textContent;
+    for (const field of fields()) {
+      if (field.typing || (refused && field.value && field.matches("textarea"))) continue;
+      field.value = field.sent = field.dataset.value;
+    }
+  }
+
+  const requests = new Requests(model, ({ acting, working }) => {
+    root.dataset.live = "true";
+    root.dataset.acting = acting;
+    root.setAttribute("aria-busy", acting || working);
+    if (acting) return;
+    for (const cell of root.querySelectorAll(".la-clicked")) cell.classList.remove("la-clicked");
+    fill();
+    // The answer is painted first.
+    setTimeout(() => drawAttention(root, () => loadCircuitsvis(requests)), 20);
+  });
+
+  function act(action) {
+    if (root.dataset.live === "false") return;
+    root.dataset.acting = "true";
+    root.setAttribute("aria-busy", "true");
+    requests.act(action);
+  }
+
+  for (const panel of root.querySelectorAll("[data-panel]")) {
+    const trait = `_${panel.dataset.panel}`;
+    const show = () => {
+      morph(panel, model.get(trait));
+      keepTabStop(root, focused);
+    };
+    model.on(`change:${trait}`, show);
+    show();
+  }
+  fill();
+
+  root.addEventListener("click", (event) => {
+    const control = event.target.closest("[data-do]");
+    if (!control || root.dataset.live === "false") return;
+    control.classList.add("la-clicked");
+    act(JSON.parse(control.dataset.do));
+  });
+  root.addEventListener("input", (event) => (event.target.typing = true));
+  root.addEventListener("change", ({ target }) => {
+    target.typing = false;
+    if (target.value === target.sent) return; // Leaving the field after Enter.
+    target.sent = target.value;
+    act([target.name, target.value]);
+  });
+  root.addEventListener("keydown", (event) => onKey(event, root));
+  root.addEventListener("focusin", ({ target }) => {
+    if (target.matches(".la-grid [data-do]")) keepTabStop(root, (focused = target));
+  });
+
+  // It counts as live from the kernel's first answer until the front end reports it gone.
+  root.dataset.live = "unknown";
+  model.on("comm_live_update", () =>
+    setTimeout(() => {
+      if (el.closest(".jupyter-widgets-disconnected")) root.dataset.live = "false";
+    }),
+  );
+  requests.run();
+
+  return () => {
+    requests.close();
+    releaseCharts(root);
+    hiding.remove();
+  };
+}
+
+export default { render };
