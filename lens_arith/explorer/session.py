@@ -143,8 +143,10 @@ class Session:
         """Go on with the slow work for a moment."""
         until = time.monotonic() + _SECONDS_A_TURN
         with noting(self.state.notes):
-            while (waiting := self.state.unfinished) and time.monotonic() < until:
+            while waiting := self.state.unfinished:
                 waiting[0].step()
+                if time.monotonic() >= until:
+                    break
 
     def _start_patching(self, clean: str, corrupted: str) -> Patching:
         rows = [self.question(prompt)[0].row for prompt in (clean, corrupted)]

@@ -1,0 +1,147 @@
+"""Undoing, bad input, slow work, and the saved page."""
+
+import threading
+import warnings
+
+import pytest
+import zoo
+from clicking import TASK, ablate, act, lens, patched, request, shown, text
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lens_arith as la
+from lens_arith.core.errors import noting, warn
+from lens_arith.explorer import session
+
+CLEAN, CORRUPTED = zoo.PROBLEMS[:2]
+
+
+@pytest.fixture
+def view(pilot):
+    return la.explore(pilot, "(3+4)*5=", reference=TASK.examples(8))
+
+
+def test_clicks_toggle_and_can_be_undone_or_reset(view):
+    whole, one = ablate(view, "MLP 0"), ablate(view, "head 1.2", 8)
+    act(view, whole, one)
+    both = [la.Site("mlp_out", 0), la.Site("head", 1, head=2, positions=8)]
+    assert (view.components, view.answer != "35") == (both, True)
+    act(view, ["reset"])
+    assert (view.components, view.answer) == ([], "35")
+    act(view, ["undo"])
+    assert view.components == both
+    act(view, one, ablate(view, "MLP 0", 0))
+    assert view.components == [la.Site("mlp_out", 0, positions=range(1, 11))]
+
+
+_CELLS = st.tuples(st.just("ablate"), st.integers(0, 14), st.none() | st.integers(0, 4))
+_OTHERS = [("undo",), ("reset",), ("method", "mean"), ("prompt", "1+1="), ("prompt", "?")]
+
+
+@settings(max_examples=10)
+@given(st.lists(_CELLS | st.sampled_from(_OTHERS), min_size=2, max_size=6))
+def test_clicks_that_arrive_together_end_where_they_would_one_by_one(actions):
+    options = {"reference": zoo.PROBLEMS, "method": "zero", "max_new_tokens": 2}
+    together, apart = (la.explore(zoo.small("native"), CLEAN, **options) for _ in range(2))
+    first = lens(shown(apart))
+    for action in actions:
+        act(apart, action)
+    assert lens(act(together, *actions)) == lens(shown(apart))
+    assert together.code == apart.code
+    assert lens(act(together, *[["undo"]] * len(actions))) == first
+
+
+@pytest.mark.parametrize(
+    ("action", "cause"),
+    [
+        (["prompt", "3/4="], "'/'"),
+        (["prompt", ""], "empty"),
+        (["prompt", "1+" * 500 + "1="], "tokens"),
+        (["corrupted", "1+1="], "has 9 tokens and '1+1=' has 5"),
+        (["corrupted", "(3+4)*5="], "nothing to restore"),
+        (["method", "corrupted"], "To ablate with a second prompt"),
+    ],
+)
+def test_bad_input_shows_its_cause_and_keeps_the_last_state(view, action, cause):
+    before, code = act(view, ablate(view, "head 0.0")), view.code
+    page = act(view, action)
+    assert cause in text(page, ".la-error")
+    assert (lens(page), view.prompt, view.code) == (lens(before), "(3+4)*5=", code)
+    assert text(act(view, ["undo"]), ".la-error") == ""
+    assert view.components == []
+
+
+def test_what_a_new_prompt_changes_or_leaves_in_doubt_is_said(view):
+    act(view, ["corrupted", "(3+2)*5="], ablate(view, "MLP 0", 8), ablate(view, "MLP 1", 2))
+    page = act(view, ["prompt", "1+1="])
+    assert view.components == [la.Site("mlp_out", 1, positions=2)]
+    assert "too short for 1 of the ablations" in text(page, ".la-note")
+    assert "Patching goes token by token" in text(page, ".la-note")
+    assert not patched(page)
+    assert patched(act(view, ["corrupted", "1+2="]))
+    assert "outside the task" in text(act(view, ["prompt", "11+1="]), ".la-note")
+
+
+def test_notes_leave_the_warnings_of_a_running_cell_alone():
+    with warnings.catch_warnings(record=True, action="always") as caught, noting(notes := []):
+        warn("From a click.")
+        (cell := threading.Thread(target=warn, args=["From a cell."])).start()
+        cell.join()
+    assert (notes, [str(own.message) for own in caught]) == (["From a click."], ["From a cell."])
+
+
+def test_slow_work_shows_progress_and_gives_way_to_a_newer_prompt(view, monkeypatch):
+    monkeypatch.setattr(session, "_SECONDS_A_TURN", 0)
+    request(view, "actions", actions=[["corrupted", "(3+2)*5="]])
+    assert request(view, "work")["more"]
+    assert 0 < float(shown(view).progress["value"]) < 1
+    older = view._session.state.patching
+    page = act(view, ["corrupted", "(3+4)*6="])
+    assert not older.finished
+    assert "35 and 42" in text(page, ".la-map p")
+    assert (len(patched(page)), page.progress) == (20 * 12, None)
+
+
+def test_a_fault_in_a_users_hook_is_shown_and_the_explorer_goes_on(view, pilot):
+    def broken(value, hook):
+        raise ZeroDivisionError("in my hook")
+
+    with pilot.hooks([("blocks.0.hook_mlp_out", broken)]), pytest.raises(ZeroDivisionError):
+        act(view, ["prompt", "1+1="])
+    assert "ZeroDivisionError: in my hook" in text(shown(view), ".la-error")
+    act(view, ["prompt", "1+1="])
+    assert view.answer == "2"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"prompt": ["1+1=", "1+2="]}, "prompt must be one prompt"),
+        ({"corrupted": "1+1="}, "Patching goes token by token"),
+        ({"method": "resample"}, "needs template= or reference="),
+        ({"method": "zeros"}, "Did you mean 'zero'"),
+        ({"template": "{a}+{b}="}, "template"),
+        ({"select": "head 1.2"}, "select"),
+        ({"select": la.Site("head", 9, head=0)}, "Layer 9"),
+        ({"components": la.Site("neuron", 0, neuron=1)}, "not neuron 0.1"),
+        ({"components": la.Site("resid_pre", 0)}, "The map has no resid_pre 0"),
+        ({"components": la.Site("mlp_out", 0, positions=40)}, "Position 40"),
+        ({"circuit": []}, "circuit"),
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+    ],
+)
+def test_arguments_are_refused_by_name(options, cause):
+    with pytest.raises(la.InputError, match=cause):
+        la.explore(zoo.small("native"), **{"prompt": CLEAN} | options)
+
+
+def test_a_saved_page_draws_offline_and_keeps_markup_as_text(browse, tmp_path):
+    markup = "</script><img src=x onerror=alert(1)>"
+    model = la.wrap(zoo.raw("gpt2"), vocab=[*zoo.VOCAB[:-1], markup], bos="<BOS>")
+    view = la.explore(model, la.Example(f"1{markup}=", "2"), select=la.Site("head", 1, head=0))
+    view.save(tmp_path / "new" / "page.html")
+    page = browse(tmp_path / "new" / "page.html")
+    page.wait_for_selector(".la-attention canvas")
+    assert page.locator(".la-not-live").is_visible()
+    assert page.locator(".la-prompt code").inner_text() == f"1{markup}="
+    assert page.locator("img, button, textarea").count() == 0
