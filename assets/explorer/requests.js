@@ -6,15 +6,18 @@ const SNAPSHOT_DELAY = 400;
 export class Requests {
   #model;
   #changed;
+  #lost;
   #replies = new Map();
   #actions = [];
   #running = false;
   #timer;
 
-  // `changed` is told when the kernel has answered, and whether more is to come.
-  constructor(model, changed) {
+  // `changed` is told when the kernel has answered, and whether more is to come. `lost` is called
+  // when a request cannot be sent, which is JupyterLab's only sign that a kernel was shut down.
+  constructor(model, changed, lost) {
     this.#model = model;
     this.#changed = changed;
+    this.#lost = lost;
     model.on("msg:custom", this.#receive);
   }
 
@@ -27,7 +30,11 @@ export class Requests {
     const id = Math.random().toString(36).slice(2);
     return new Promise((resolve) => {
       this.#replies.set(id, resolve);
-      this.#model.send({ id, want, ...more });
+      try {
+        this.#model.send({ id, want, ...more });
+      } catch {
+        this.#lost();
+      }
     });
   }
 

@@ -36,7 +36,7 @@ function render({ model, el }) {
     }
   }
 
-  const requests = new Requests(model, ({ acting, working }) => {
+  function answered({ acting, working }) {
     root.dataset.live = "true";
     root.dataset.acting = acting;
     root.setAttribute("aria-busy", acting || working);
@@ -45,7 +45,14 @@ function render({ model, el }) {
     fill();
     // The answer is painted first.
     setTimeout(() => drawAttention(root, () => loadCircuitsvis(requests)), 20);
-  });
+  }
+
+  function lost() {
+    root.dataset.live = root.dataset.acting = "false";
+    root.setAttribute("aria-busy", "false");
+  }
+
+  const requests = new Requests(model, answered, lost);
 
   function act(action) {
     if (root.dataset.live === "false") return;
@@ -86,9 +93,7 @@ function render({ model, el }) {
   // It counts as live from the kernel's first answer until the front end reports it gone.
   root.dataset.live = "unknown";
   model.on("comm_live_update", () =>
-    setTimeout(() => {
-      if (el.closest(".jupyter-widgets-disconnected")) root.dataset.live = "false";
-    }),
+    setTimeout(() => el.closest(".jupyter-widgets-disconnected") && lost()),
   );
   requests.run();
 

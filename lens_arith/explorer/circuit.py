@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lens_arith.core import arguments
-from lens_arith.core.artifacts import Edge, Graph
 from lens_arith.core.errors import InputError, quoted
+from lens_arith.core.graph import Edge, Graph
 from lens_arith.core.options import OPTIONS
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Position, Positions, Site, as_positions
@@ -49,7 +49,8 @@ class Circuit:
             raise InputError("circuit is empty.")
         ends = [edge.sender for edge in circuit.edges] if by_edge else circuit
         indexed = any(_is_index(p) for site in ends for p in as_positions(site.positions) or ())
-        length = sum(not label.startswith("answer ") for label in origin.get("tokens", ()))
+        tokens = origin.get("tokens") or _tokens(circuit)
+        length = sum(not label.startswith("answer ") for label in tokens)
         return cls(
             circuit,
             list(dict.fromkeys(arguments.items("site", kinds))),
@@ -146,3 +147,10 @@ class Circuit:
 
 def _is_index(position: Position) -> bool:
     return isinstance(position, int) and position >= 0
+
+
+def _tokens(circuit: Graph | list[Site]) -> list[str]:
+    """A graph has a label for each token, if all of them were searched one by one."""
+    labels = circuit.labels if isinstance(circuit, Graph) else {}
+    every = list(labels) == [str(at) for at in range(len(labels))]
+    return list(labels.values()) if every and "answer 1" in labels.values() else []

@@ -26,6 +26,7 @@ _REFERENCE = 200
 _TOKENS = {"with an end token": 32, "without": 3, "bidirectional": 1}
 # About a third of a second on one core, counted in weights times tokens.
 _WORK_A_STEP = 1.2e10
+_SMALL = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Subject:
         self.parts = parts_of(runner)
         self.name, self.causal = str(model.cfg.model_name), runner.causal
         self.decode = runner.codec.decode
-        self.tokens_a_step = int(_WORK_A_STEP / sum(own.numel() for own in model.parameters()))
+        weights = sum(own.numel() for own in model.parameters())
+        self.tokens_a_step, self.is_small = int(_WORK_A_STEP / weights), weights <= _SMALL
 
         self._tasks: list[Task] = [template] if template else []
         if isinstance(model, Trained) and model.spec.task:

@@ -11,9 +11,9 @@ from tqdm.auto import tqdm
 
 from lens_arith.analysis.causal.ablation import METHODS
 from lens_arith.core import arguments
-from lens_arith.core.artifacts import Graph
 from lens_arith.core.errors import InputError, checked_path, noting
 from lens_arith.core.examples import Example, Examples, as_examples
+from lens_arith.core.graph import Graph
 from lens_arith.core.options import converted
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Site, as_positions
@@ -50,7 +50,10 @@ class Explorer(anywidget.AnyWidget):
         # A trait for each panel, so that only those that changed are sent.
         self.add_traits(**{f"_{n}": traitlets.Unicode().tag(sync=True) for n in panels.PANELS})
         self._frame = panels.frame(self.model_id)
-        self._finish()
+        # A large model's slow work waits for the browser, which shows progress and takes clicks.
+        while session.subject.is_small and session.state.unfinished:
+            session.work()
+        self._show()
         self.on_msg(self._receive)
 
     @property
@@ -86,6 +89,8 @@ class Explorer(anywidget.AnyWidget):
 
     def save(self, path: PathLike) -> None:
         """Write what is shown as one page, which works offline and says that it is not live.
+
+        Slow work is finished first.
 
         Args:
             path: The HTML file. Its folder is made if need be.

@@ -67,7 +67,10 @@ def test_a_circuit_found_on_pairs_takes_the_second_prompts_values(pilot):
 
 
 def test_the_planted_edges_do_the_task_until_one_of_their_heads_is_clicked():
-    embed, first, second = la.Site("resid_pre", 0), *(la.Site("head", i, head=i + 1) for i in (0, 1))
+    embed, first, second = (
+        la.Site("resid_pre", 0),
+        *(la.Site("head", i, head=i + 1) for i in (0, 1)),
+    )
     edges = [(embed, la.Site(port, i, head=i + 1), -1.0) for port in "qk" for i in (0, 1)]
     edges += [(embed, la.Site("v", 0, head=1), -1.0), (first, la.Site("v", 1, head=2), -2.0)]
     graph = Graph([first, second], [*edges, (second, "logits", -1.0)], by_edge=True)
@@ -92,10 +95,11 @@ def test_a_click_on_another_kind_of_part_is_ablated_beside_the_circuit():
 
 
 @pytest.mark.filterwarnings("ignore::lens_arith.core.errors.InputWarning")
-def test_token_indices_hold_for_a_shorter_answer_but_not_for_another_length_of_prompt(pilot):
+@pytest.mark.parametrize("bare", [False, True])
+def test_token_indices_hold_for_a_shorter_answer_but_not_for_another_length_of_prompt(pilot, bare):
     circuit = found(pilot, per_position=True)
     assert (10,) in [node.positions for node in circuit.graph]
-    view = la.explore(pilot, "1+1=", circuit=circuit, reference=TRAIN)
+    view = la.explore(pilot, "1+1=", circuit=circuit.graph if bare else circuit, reference=TRAIN)
     cause = "those of a prompt of 9 tokens, and '1+1=' has 5"
     assert cause in text(shown(view), ".la-note")
     assert "●" not in text(shown(view), ".la-grid")

@@ -5,13 +5,14 @@ import warnings
 
 import pytest
 import zoo
+from bs4 import BeautifulSoup
 from clicking import TASK, ablate, act, lens, patched, request, shown, text
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lens_arith as la
 from lens_arith.core.errors import noting, warn
-from lens_arith.explorer import session
+from lens_arith.explorer import session, subject
 
 CLEAN, CORRUPTED = zoo.PROBLEMS[:2]
 
@@ -100,6 +101,15 @@ def test_slow_work_shows_progress_and_gives_way_to_a_newer_prompt(view, monkeypa
     assert not older.finished
     assert "35 and 42" in text(page, ".la-map p")
     assert (len(patched(page)), page.progress) == (20 * 12, None)
+
+
+def test_a_large_model_opens_before_its_slow_work_and_is_saved_after_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(subject, "_SMALL", 0)
+    view = la.explore(zoo.small("gpt2"), CLEAN, corrupted=CORRUPTED)
+    assert (text(shown(view), ".la-progress"), patched(shown(view))) == ("Patching", {})
+    view.save(tmp_path / "page.html")
+    saved = BeautifulSoup((tmp_path / "page.html").read_text(encoding="utf-8"), "html.parser")
+    assert len(patched(saved)) == len(saved.select("td[data-do]")) > 0
 
 
 def test_a_fault_in_a_users_hook_is_shown_and_the_explorer_goes_on(view, pilot):

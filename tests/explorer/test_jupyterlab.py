@@ -156,6 +156,9 @@ def test_it_follows_a_dark_theme_and_fits_800_pixels(notebook):
     notebook.wait()
     hidden = "boxes => boxes.map(box => box.scrollWidth - box.clientWidth)"
     assert view.or_(view.locator(".la-scroll")).evaluate_all(hidden) == [0, 0, 0]
+    cell(view, "MLP 0").click()
+    verdict = settled(view).locator(".la-verdict")
+    assert verdict.evaluate("box => box.scrollHeight - box.clientHeight") == 0
 
 
 def test_a_saved_notebook_shows_the_last_state_without_a_kernel(notebook):
@@ -167,6 +170,7 @@ def test_a_saved_notebook_shows_the_last_state_without_a_kernel(notebook):
     expect(view.locator(".la-not-live")).to_be_hidden()
     notebook.command("docmanager:save")
     notebook.command("notebook:shutdown-kernel")
+    cell(view, "MLP 0").click()
     expect(view.locator(".la-not-live")).to_be_visible()
     notebook.page.reload()
     notebook.wait()

@@ -88,7 +88,9 @@ def test_a_prompt_with_no_known_answer_follows_the_models_own():
     assert "The right answer" not in text(shown(view), ".la-verdict")
 
 
-@pytest.mark.parametrize(("second", "metric"), [("(1+1)*4=", "log_prob"), ("(3+2)*5=", "logit_diff")])
+@pytest.mark.parametrize(
+    ("second", "metric"), [("(1+1)*4=", "log_prob"), ("(3+2)*5=", "logit_diff")]
+)
 def test_answers_of_unequal_length_are_patched_by_log_probability(pilot, second, metric):
     view = la.explore(pilot, "(3+4)*5=", template=TASK)
     page, result = act(view, ["corrupted", second]), repeated(pilot, view)["patched"]
