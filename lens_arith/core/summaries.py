@@ -17,7 +17,6 @@ AGAINST = {
     "control": "with shuffled labels",
     "untrained": "in an untrained model",
 }
-_SHARES = ("accuracy", "share", "attention")
 
 
 class Phrases:
@@ -28,7 +27,7 @@ class Phrases:
         self.settings = self.provenance.get("settings", {})
         metric = str(self.settings.get("metric", "value"))
         self.metric = wording.metric_name(metric)
-        self.is_share = not metric.startswith("function ") and any(s in metric for s in _SHARES)
+        self.is_share = wording.is_share(metric)
 
     def top(
         self, column: str = "value", *, signed: bool = False, among: pd.DataFrame | None = None

@@ -12,6 +12,7 @@ SENDER = ("sender", "sender_layer", "sender_head")
 COMPONENT = ("site", *SENDER, "receiver", "layer", "head", "neuron")
 """The key columns that together name a component, or an edge between two."""
 _ONE = {"mlp_out": "MLP", "mlp_in": "MLP", "attn_out": "attention", "mixer_out": "mixer"}
+_SHARES = ("accuracy", "share", "attention")
 _METRICS = {
     "log_prob": "log probability",
     "logit_diff": "logit difference",
@@ -48,6 +49,12 @@ def capital(text: str) -> str:
 
 def metric_name(metric: Any) -> str:
     return _METRICS.get(str(metric)) or str(metric).removeprefix("function ").replace("_", " ")
+
+
+def is_share(metric: Any) -> bool:
+    """Whether it reads best as a percentage. Nothing is known of a user's function."""
+    name = str(metric)
+    return not name.startswith("function ") and any(word in name for word in _SHARES)
 
 
 def each(site: str | Sequence[str]) -> str:

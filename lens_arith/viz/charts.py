@@ -1,4 +1,4 @@
-"""Tidy tables as heatmaps and line charts."""
+"""Tidy tables as heatmaps, line charts and rankings."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,16 @@ from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.colors import sample_colorscale
 from plotly.subplots import make_subplots
 
-from lens_arith.viz.style import COLOURS, GREY, error_bars, finish, text
+from lens_arith.core import wording
+from lens_arith.viz.style import COLOURS, DIVERGING, GREY, SEQUENTIAL, error_bars, finish, text
 
-_DASHES = ["dot", "dash", "dashdot", "longdash", "solid"]
+_DASHES = ["dot", "dash", "dashdot", "longdash", "longdashdot"]
 _MOST_MARKERS = 150
 _SYMBOLS = ["line-ew-open", "x-thin-open", "circle-open", "square-open", "diamond-open"]
+_LEGEND = {"orientation": "h", "x": 0, "y": 0, "yanchor": "bottom", "yref": "container"}
 
 
 def labels(table: pd.DataFrame, columns: Sequence[str], *, named: bool = False) -> pd.Series:
@@ -21,14 +24,41 @@ def labels(table: pd.DataFrame, columns: Sequence[str], *, named: bool = False) 
     def label(row: tuple[Any, ...]) -> str:
         parts = [(c, v) for c, v in zip(columns, row, strict=True) if not pd.isna(v)]
         if named:
-            return text(", ".join(str(v) if isinstance(v, str) else f"{c} {v}" for c, v in parts))
+            words = [v if isinstance(v, str) else wording.group(c, v) for c, v in parts]
+            return text(", ".join(words))
         return text(("." if columns[0] == "layer" else " ").join(str(v) for _, v in parts))
 
     rows = table[list(columns)].itertuples(index=False, name=None)
     return pd.Series([label(row) for row in rows] if columns else "", index=table.index)
 
 
-def _panels(table: pd.DataFrame, facets: Sequence[str]) -> tuple[go.Figure, list[Any], int]:
+def _axis_title(columns: Sequence[str]) -> str:
+    return text(".".join(name for name in columns if name != "component").replace("_", " "))
+
+
+def _hover(rows: pd.DataFrame, column: str, places: Sequence[str], percent: bool) -> list[str]:
+    """Each row's place, and its value with the interval and n."""
+    shown = []
+    for row in rows.to_dict("records"):
+        place = ", ".join(
+            str(row[key]) if key == "component" else wording.group(key, row[key]) for key in places
+        )
+        count = f", n = {row['n']:,.0f}" if pd.notna(row.get("n")) else ""
+        amount = wording.quote(row, column, ".1%" if percent else "").replace("(", "(95%: ")
+        shown.append(f"{text(place)}<br>{amount}{count}".removeprefix("<br>"))
+    return shown
+
+
+def _colours(count: int) -> list[str]:
+    """More series than colours are as a rule layers, so they get shades in order."""
+    if count <= len(COLOURS):
+        return COLOURS
+    return sample_colorscale("Turbo", count, low=0.1, high=0.9)
+
+
+def _panels(
+    table: pd.DataFrame, facets: Sequence[str], height: int
+) -> tuple[go.Figure, list[Any], int]:
     """The figure, each panel's rows and place, and the number of rows of panels."""
     groups = list(table.groupby(labels(table, facets, named=True), sort=False))
     across = 2 if len(groups) == 4 else min(len(groups), 3)
@@ -41,7 +71,7 @@ def _panels(table: pd.DataFrame, facets: Sequence[str]) -> tuple[go.Figure, list
         subplot_titles=titles if facets else None,
         shared_yaxes=True,
         horizontal_spacing=0.03,
-        vertical_spacing=0.36 / down,
+        vertical_spacing=(100 if crowded else 84) / (down * height),
     )
     places = [{"row": i // across + 1, "col": i % across + 1} for i in range(len(groups))]
     return figure, [(rows, place) for (_, rows), place in zip(groups, places, strict=True)], down
@@ -57,40 +87,43 @@ def heatmap(
     title: str,
     unit: str,
     diverging: bool = True,
+    percent: bool = False,
 ) -> go.Figure:
-    figure, panels, down = _panels(table, facets)
-    prefix = "" if value == "value" else f"{value}_"
-    tallest = 1
+    height = 90 + max(130, min(22 * labels(table, y).nunique(), 700))
+    figure, panels, down = _panels(table, facets, height)
+    largest = table[value].abs().max()
+    style = ".0%" if percent else ".2f" if 0.1 <= largest < 10 else ".3~g"
     for rows, place in panels:
         cells = rows[[value]].assign(_x=labels(rows, x), _y=labels(rows, y))
         xs, ys = cells["_x"].unique(), cells["_y"].unique()
-        sides = rows.reindex(columns=[f"{prefix}low", f"{prefix}high"]).to_numpy(float)
-        bounds = [f" (95%: {low:.3g} to {high:.3g})" if low <= high else "" for low, high in sides]
-        grid = cells.assign(_bounds=bounds).set_index(["_y", "_x"])
-        z, notes = (grid[c].unstack().reindex(index=ys, columns=xs) for c in (value, "_bounds"))
-        tallest = max(tallest, len(ys))
+        grid = cells.assign(_hover=_hover(rows, value, [*y, *x], percent)).set_index(["_y", "_x"])
+        z, notes = (grid[c].unstack().reindex(index=ys, columns=xs) for c in (value, "_hover"))
+        has_room = len(xs) * min(len(panels), 3) <= 14 and len(ys) <= 32
         trace = go.Heatmap(
             z=z.to_numpy(float),
             x=list(xs),
             y=list(ys),
-            customdata=notes.to_numpy(),
+            customdata=notes.fillna("").to_numpy(),
             coloraxis="coloraxis",
-            texttemplate="%{z:.2f}" if len(xs) * min(len(panels), 3) <= 20 else None,
+            texttemplate=f"%{{z:{style}}}" if has_room else None,
+            textfont={"size": 11},
             hoverongaps=False,
             xgap=int(len(xs) < 60),
-            ygap=1,
-            hovertemplate=f"{text('.'.join(y))} %{{y}}, {text('.'.join(x))} %{{x}}<br>%{{z:.3g}}"
-            "%{customdata}<extra></extra>",
+            ygap=int(len(ys) < 60),
+            hovertemplate="%{customdata}<extra></extra>",
         )
         figure.add_trace(trace, **place)
-    scale = {"colorscale": "RdBu", "cmid": 0} if diverging else {"colorscale": "Blues"}
-    bar = {"title": {"text": text(unit), "side": "right"}, "thickness": 12}
-    bar |= {"len": 1 / down, "y": 1, "yanchor": "top"}
+        # Every token is named, since one that was skipped could not be guessed.
+        figure.update_xaxes(dtick=1 if len(xs) <= 40 and "position" in x else None, **place)
+    scale = {"colorscale": DIVERGING, "cmid": 0} if diverging else {"colorscale": SEQUENTIAL}
+    bar = {"title": {"text": text(unit), "side": "right"}, "thickness": 12, "outlinewidth": 0}
+    bar |= {"len": 1 if down < 3 else 1 / down, "y": 1, "yanchor": "top", "ypad": 0}
+    bar |= {"tickformat": ".1~%" if percent else None}
     figure.update_layout(coloraxis=scale | {"colorbar": bar})
-    figure.update_xaxes(type="category", title=text(".".join(x)), showgrid=False)
+    figure.update_xaxes(type="category", showgrid=False, title=_axis_title(x))
     figure.update_yaxes(type="category", autorange="reversed", showgrid=False)
-    figure.update_yaxes(title=text(".".join(y)), col=1)
-    return finish(figure, title, down * (130 + max(170, min(24 * tallest, 700))))
+    figure.update_yaxes(title=_axis_title(y), col=1)
+    return finish(figure, title, 70 + down * height)
 
 
 def lines(
@@ -104,53 +137,58 @@ def lines(
     title: str,
     unit: str,
     joined: bool = True,
+    percent: bool = False,
 ) -> go.Figure:
     """`references` names further columns, such as a baseline, to draw in thin lines."""
-    figure, panels, down = _panels(table, facets)
+    figure, panels, down = _panels(table, facets, 300)
     numeric = len(x) == 1 and pd.api.types.is_any_real_numeric_dtype(table[x[0]])
     names = list(labels(table, series, named=True).unique())
+    colours, has_legend = _colours(len(names)), len(names) > 1 or bool(references)
     shown: set[str] = set()
 
     def add(rows: pd.DataFrame, column: str, name: str, place: Any, **style: Any) -> None:
-        xs = rows[x[0]] if numeric else labels(rows, x) if x else ["all"] * len(rows)
-        legend = {
-            "legendgroup": name,
-            "showlegend": name not in shown and (len(names) > 1 or bool(references)),
-        }
-        figure.add_trace(go.Scatter(x=xs, y=rows[column], name=name, **legend, **style), **place)
+        trace = go.Scatter(
+            x=rows[x[0]] if numeric else labels(rows, x) if x else ["all"] * len(rows),
+            y=rows[column],
+            name=name,
+            legendgroup=name,
+            showlegend=has_legend and name not in shown,
+            customdata=_hover(rows, column, [*series, *x], percent),
+            hovertemplate="%{customdata}" + "<extra></extra>" * (column == value),
+            **style,
+        )
+        figure.add_trace(trace, **place)
         shown.add(name)
 
     for panel, place in panels:
         for name, rows in panel.groupby(labels(panel, series, named=True), sort=False):
-            colour = COLOURS[names.index(name) % len(COLOURS)]
-            mode = "lines+markers" if joined else "markers"
-            style = {"mode": mode, "line": {"color": colour}, "error_y": error_bars(rows, value)}
+            style = {
+                "mode": "lines+markers" if joined else "markers",
+                "line": {"color": colours[names.index(name)]},
+                "marker": {"size": 6 if joined else 8},
+                "error_y": error_bars(rows, value),
+            }
             if joined and len(rows) > _MOST_MARKERS:
                 style |= {"mode": "lines", "error_y": None}
             add(rows, value, name or text(unit), place, offsetgroup=f"-{name}", **style)
-            for dash, (column, label) in zip(_DASHES, (references or {}).items(), strict=False):
-                line = {"color": GREY, "dash": dash, "width": 1.3}
-                marker = {"symbol": _SYMBOLS[_DASHES.index(dash)], "size": 9}
-                mode = "lines" if joined and len(rows) > 1 else "markers"
-                add(
-                    rows,
-                    column,
-                    text(label),
-                    place,
-                    mode=mode,
-                    line=line,
-                    marker=marker,
-                    legendrank=2000,
-                    offsetgroup=f"-{name}",
-                )
-    figure.update_xaxes(
-        title=text(".".join(x).replace("_", " ")), type="linear" if numeric else "category"
-    )
+            for at, (column, label) in enumerate((references or {}).items()):
+                # Beside one series, colour is free to tell the references apart.
+                colour = [GREY, *COLOURS[1:]][at % len(COLOURS)] if len(names) == 1 else GREY
+                style = {
+                    "mode": "lines" if joined and len(rows) > 1 else "markers",
+                    "line": {"color": colour, "dash": _DASHES[at % 5], "width": 1.4},
+                    "marker": {"symbol": _SYMBOLS[at % 5], "size": 10, "line": {"width": 1.5}},
+                    "legendrank": 2000,
+                }
+                add(rows, column, text(label), place, offsetgroup=f"-{name}", **style)
+    figure.update_xaxes(title=_axis_title(x), type="linear" if numeric else "category")
+    figure.update_xaxes(zeroline=False, showgrid=False)
     if numeric and pd.api.types.is_integer_dtype(table[x[0]]) and table[x[0]].abs().max() < 20:
         figure.update_xaxes(dtick=1)
     figure.update_yaxes(title=text(unit), col=1)
+    figure.update_yaxes(tickformat=".1~%" if percent else None)
     figure.update_layout(scattermode="overlay" if joined else "group", scattergap=0.6)
-    return finish(figure, title, 60 + 320 * down)
+    return finish(figure.update_layout(legend=_LEGEND), title, 60 + 300 * down + 40 * has_legend)
 
 
 def log_axis(figure: go.Figure, values: pd.Series) -> go.Figure:
@@ -168,24 +206,38 @@ def ranking(
     references: Mapping[str, str] | None = None,
     title: str,
     unit: str,
+    percent: bool = False,
 ) -> go.Figure:
     """A bar for each row, the first on top."""
-    figure, names = go.Figure(), labels(table, y, named=True)
-    for name, rows in table.assign(_y=names).groupby(labels(table, series, named=True), sort=False):
+    table = table.assign(_y=labels(table, y, named=True))
+    groups = list(table.groupby(labels(table, series, named=True), sort=False))
+    figure, has_legend = go.Figure(), len(groups) > 1 or bool(references)
+    for at, ((name, rows), colour) in enumerate(zip(groups, _colours(len(groups)), strict=False)):
+        shared = {"y": rows["_y"], "orientation": "h", "offsetgroup": f"-{name}"}
         figure.add_bar(
             x=rows[value],
-            y=rows["_y"],
-            orientation="h",
             name=name or text(unit),
-            error_x=error_bars(rows, value),
+            marker={"color": colour, "opacity": 0.8, "line": {"width": 0}},
+            error_x=(bars := error_bars(rows, value)) and bars | {"color": GREY},
+            customdata=_hover(rows, value, [*y, *series], percent),
+            hovertemplate="%{customdata}<extra></extra>",
+            **shared,
         )
-    for symbol, (column, label) in zip(
-        ["line-ns-open", *_SYMBOLS[1:]], (references or {}).items(), strict=False
-    ):
-        marker = {"symbol": symbol, "color": GREY, "size": 9}
-        figure.add_scatter(
-            x=table[column], y=names, mode="markers", marker=marker, name=text(label)
-        )
-    figure.update_xaxes(title=text(unit), rangemode="tozero")
-    figure.update_yaxes(type="category", autorange="reversed", automargin=True)
-    return finish(figure, title, 200 + 22 * names.nunique())
+        for own, (column, label) in enumerate((references or {}).items()):
+            symbol = ["diamond", "x", "circle", "square"][own % 4]
+            figure.add_scatter(
+                x=rows[column],
+                mode="markers",
+                marker={"symbol": symbol, "color": COLOURS[(4, 3, 2, 1)[own % 4]], "size": 8},
+                name=text(label),
+                legendgroup=column,
+                showlegend=at == 0,
+                customdata=_hover(rows, column, y, percent),
+                hovertemplate="%{customdata}",
+                **shared,
+            )
+    figure.update_xaxes(title=text(unit), tickformat=".1~%" if percent else None, showgrid=True)
+    figure.update_yaxes(type="category", autorange="reversed", dtick=1, showgrid=False)
+    figure.update_layout(legend=_LEGEND, showlegend=has_legend, scattermode="group", bargap=0.25)
+    height = max(20, 9 * len(groups)) * table["_y"].nunique()
+    return finish(figure, title, 140 + max(height, 70) + 40 * has_legend)

@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lens_arith.core import wording
-from lens_arith.core.errors import check_choice
+from lens_arith.core.errors import InputError, check_choice
 from lens_arith.core.figure import Figure
 from lens_arith.core.results import Result
 from lens_arith.core.views import AttentionView
@@ -35,13 +35,20 @@ def draw(
     """`provenance` names the positions and the components, and gives the subtitle."""
     for name in filter(None, (figure.value, figure.x, figure.y)):
         check_choice("column to draw", name, table.columns)
+    if table.empty:
+        raise InputError("The table has no rows, so there is nothing to draw.")
     origin, keys = provenance or {}, list(keys)
-    rows, selection = table, ""
+    settings, rows, selection = origin.get("settings", {}), table, ""
     if figure.top or _is_ranked(table, keys, figure):
-        rows, selection = _leading(table, keys, figure, origin.get("settings", {}).get("site"))
+        rows, selection = _leading(table, keys, figure, settings.get("site"))
         keys = ["component", *(key for key in keys if key not in COMPONENT)]
-    drawn = _chart(_named(rows, keys, figure, origin), keys, figure)
-    return subtitled(drawn, *facts(table, origin), selection)
+    place = ""
+    if "position" in keys and len(keys) > 1 and rows["position"].nunique(dropna=False) == 1:
+        place = f"at {wording.position_phrase(origin, rows['position'].iloc[0])}"
+        keys.remove("position")
+    percent = wording.is_share(settings.get("metric")) or str(figure.unit).startswith("share ")
+    drawn = _chart(_named(rows, keys, figure, origin), keys, figure, percent)
+    return subtitled(drawn, *facts(table, origin), place, selection)
 
 
 def facts(table: pd.DataFrame, provenance: Mapping[str, Any]) -> list[str]:
@@ -100,9 +107,19 @@ def _named(
     return table
 
 
-def _chart(table: pd.DataFrame, keys: list[str], figure: Figure) -> go.Figure:
-    shared: dict[str, Any] = {"value": figure.value, "title": figure.title, "unit": figure.unit}
-    references = {name: label for name, label in figure.references.items() if name in table}
+def _chart(table: pd.DataFrame, keys: list[str], figure: Figure, percent: bool) -> go.Figure:
+    shared: dict[str, Any] = {"title": figure.title, "unit": figure.unit, "percent": percent}
+    references = {
+        name: label
+        for name, label in figure.references.items()
+        if name in table and table[name].notna().any()
+    }
+    if not keys:
+        return _alone(table, figure, references, shared)
+    shared["value"] = figure.value
+    if figure.value == "effect" and "baseline" in table:  # References are levels, as `value` is.
+        own = [column for name in references for column in (name, *wording.bounds(name))]
+        table = table.assign(**{c: table[c] - table["baseline"] for c in own if c in table})
     if figure.top:
         return ranking(table, y=keys, references=references, **shared)
     if figure.x and figure.y:
@@ -120,12 +137,51 @@ def _chart(table: pd.DataFrame, keys: list[str], figure: Figure) -> go.Figure:
     if places == ["component"]:
         return ranking(table, y=places, series=others, references=references, **shared)
     if len(places) > 1:
-        down, across = places[:-1], places[-1:]
-        return heatmap(table, x=across, y=down, facets=others, diverging=figure.diverging, **shared)
+        return _map(table, places, others, figure, shared)
     x = places or others[-1:]
     series, joined = [key for key in others if key not in x], places == ["layer"]
     drawn = lines(table, x=x, series=series, references=references, joined=joined, **shared)
     return drawn.update_yaxes(rangemode="tozero" if figure.from_zero else "normal")
+
+
+def _alone(
+    table: pd.DataFrame, figure: Figure, references: Mapping[str, str], shared: dict[str, Any]
+) -> go.Figure:
+    """A single row, as a bar beside each number that it is to be compared with."""
+    names = {figure.value: "", **references}
+    if figure.value == "effect" and {"value", "baseline"} <= set(table):
+        names = {"baseline": "without the edit", "value": "with it", "clean": "clean run"}
+        names |= references
+        shared = shared | {"unit": str(figure.unit).removeprefix("change in ")}
+    rows = [
+        dict(zip(("value", "low", "high"), map(row.get, (c, *wording.bounds(c))), strict=True))
+        | {"component": name or str(figure.unit)}
+        for row in table.to_dict("records")
+        for c, name in names.items()
+        if c in row
+    ]
+    bars = pd.DataFrame(rows).astype(dict.fromkeys(["value", "low", "high"], float))
+    return ranking(bars, y=["component"], **shared)
+
+
+def _map(
+    table: pd.DataFrame,
+    places: list[str],
+    facets: list[str],
+    figure: Figure,
+    shared: dict[str, Any],
+) -> go.Figure:
+    values = table[figure.value]
+    # Among log probabilities, it is the highest that should catch the eye.
+    likelihoods = figure.value == "value" and str(figure.unit) == wording.metric_name("log_prob")
+    diverging = figure.diverging and not likelihoods
+    drawn = heatmap(
+        table, x=places[-1:], y=places[:-1], facets=facets, diverging=diverging, **shared
+    )
+    if not diverging and (shared["percent"] or figure.unit == "R²") and values.max() <= 1:
+        # On its own range, a map of failures would look like a map of findings.
+        drawn.update_coloraxes(cmin=0, cmax=1)
+    return drawn
 
 
 def learning_curve(curve: pd.DataFrame) -> list[go.Figure]:

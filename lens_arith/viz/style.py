@@ -58,15 +58,17 @@ def error_bars(rows: pd.DataFrame, column: str) -> dict[str, Any] | None:
 
 
 def finish(figure: go.Figure, title: str, height: int = 380) -> go.Figure:
-    wrapped = any("<br>" in (note.text or "") for note in figure.layout.annotations)
+    # The panels' titles stand above the plotting area.
+    panels = [note.text for note in figure.layout.annotations if note.yref == "paper"]
+    above = 76 + 18 * max((name.count("<br>") + 1 for name in panels), default=0)
     lines = [text(line) for line in textwrap.wrap(title, _TITLE_WIDTH)]
     extra = 20 * max(len(lines) - 1, 0)
     heading = {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "pad": {"l": 8, "t": 24}}
     return figure.update_layout(
         template=_TEMPLATE,
         title={"text": "<br>".join(lines), "font": {"size": 15}, **heading},
-        height=height + extra,
-        margin={"l": 60, "r": 20, "t": (110 if wrapped else 80) + extra, "b": 50},
+        height=height + above - 76 + extra,
+        margin={"l": 60, "r": 20, "t": above + extra, "b": 50},
     ).update_annotations(font_size=13)
 
 

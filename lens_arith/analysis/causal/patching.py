@@ -67,7 +67,11 @@ def _sentence(result: Result) -> str:
 @analysis(
     figure=Figure(
         _doing,
-        lambda settings: "share of {metric} restored" if settings["normalize"] else "{metric}",
+        lambda settings: (
+            "share of {metric} restored" if settings["normalize"] else "change in {metric}"
+        ),
+        value="effect",
+        references={"exact": "patched exactly"},
         sentence=_sentence,
     ),
     site=site_kinds,
