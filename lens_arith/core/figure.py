@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lens_arith.core.errors import warn
 from lens_arith.core.wording import metric_name
 
@@ -36,6 +38,7 @@ class Figure:
         top: Draw only this many of the first rows, as a ranking.
         diverging: Whether a heatmap's values can have either sign.
         references: Further columns to draw in thin lines, each with its name in the legend.
+            An entry for `value`'s own column names the main line.
         from_zero: Whether the axis of the values includes 0.
         positions: The key column whose token indices are shown as their tokens.
         sentence: A function of the result that says what it found, for `result.summary()`. It is
@@ -83,6 +86,8 @@ class Figure:
             return text and re.sub(r"\{(\w+)\}", word, text)
 
         own = {name: fill(getattr(self, name)) for name in ("title", "unit", "x", "y")}
+        if isinstance(layers := settings.get("layers"), list | int) and np.size(layers) == 1:
+            own["title"] = own["title"].replace("each layer", f"layer {np.ravel(layers)[0]}")
         return replace(self, references=dict(self.references), sentence=None, **own)
 
     def _summed_up(self, result: "Result") -> "Result":

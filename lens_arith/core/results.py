@@ -120,7 +120,8 @@ class Result:
             return self.provenance["summary"]
         if self.table.empty:
             return "The result has no rows."
-        return summaries.default(self, Figure.of(self.provenance))
+        figure = Figure.of(self.provenance)
+        return f"{figure.title}. {summaries.standing_out(self, figure)}"
 
     def plot(self) -> Any:
         """Draw the table.

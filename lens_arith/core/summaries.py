@@ -83,21 +83,22 @@ class Phrases:
         return " That is within chance of no effect." if low <= 0 <= high and row[column] else ""
 
 
-def default(result: "Result", figure: "Figure") -> str:
+def standing_out(result: "Result", figure: "Figure") -> str:
     """The row that stands out in the figure's column, beside its baseline and references."""
     say, column = Phrases(result), figure.value
-    is_change = column == "effect"
-    row = say.top(column, signed=is_change)
+    say.is_share |= str(figure.unit).startswith("share ")
+    is_change = column == "effect" and str(figure.unit).startswith("change ")
+    either_sign = figure.diverging and say.table[column].min() < 0 < say.table[column].max()
+    row = say.top(column, signed=column == "effect" or either_sign)
     where = (f" at {place}" if (place := say.place(row)) else "") + say.group(row)
-    extreme = "" if len(say.table) == 1 else f" {'largest' if is_change else 'highest'}{where}:"
     amount = say.change(row) if is_change else say.quote(row, column)
     if is_change:
         beside = f", from {say.number(row['baseline'])}" if "baseline" in row else ""
     else:
         names = {"baseline": "baseline", **figure.references}
+        names.pop(column, None)
         beside = say.against(row, **{key: f"({name})" for key, name in names.items()})
-    unit = f"the {figure.unit}" if is_change else figure.unit
-    return (
-        f"{figure.title}: {unit} is{extreme} {amount}{'' if extreme else where}{beside}."
-        + say.ties(row, column)
-    )
+    if len(say.table) == 1:
+        return f"The {figure.unit}{where} is {amount}{beside}."
+    extreme = "largest" if is_change or row[column] < say.table[column].max() else "highest"
+    return f"The {figure.unit} is {extreme}{where}: {amount}{beside}.{say.ties(row, column)}"

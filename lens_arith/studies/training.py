@@ -9,18 +9,23 @@ import pandas as pd
 import torch
 
 from lens_arith.analysis.behaviour.evaluation import evaluate
-from lens_arith.core import arguments
+from lens_arith.core import arguments, intervals
 from lens_arith.core.errors import InputError, checked_path
+from lens_arith.core.results import Result
 from lens_arith.core.run_folder import run_folder
 from lens_arith.core.storage import PathLike
 from lens_arith.models.checkpoints import Checkpoint, checkpoint_files
 from lens_arith.models.loading import load
-from lens_arith.studies.report import Report, quote
+from lens_arith.studies.report import Report, listed, quote
 from lens_arith.tasks.templates import Template
 from lens_arith.training.arithmetic import ArithmeticRun
 from lens_arith.training.config_files import read_config
-from lens_arith.viz.figures import learning_curve
-from lens_arith.viz.page import Section, Table, about
+from lens_arith.viz.charts import lines
+from lens_arith.viz.figures import facts, learning_curve
+from lens_arith.viz.page import Finding, Section, Table, about
+from lens_arith.viz.style import subtitled
+
+_SPLITS = {"val": "validation", "test": "test"}
 
 
 def train(
@@ -101,17 +106,63 @@ def train_in(out: Path, run: ArithmeticRun, config: object, force: bool) -> dict
 
 
 def _report(run: ArithmeticRun, curve: pd.DataFrame) -> Report:
-    report = Report(f"Training {run.spec.architecture.name}", tables={"learning_curve": curve})
-    report.opening.append(
-        f"Trained for {curve['step'].iloc[-1]:,} steps, on {curve['examples'].iloc[-1]:,} examples."
-    )
-    for name in (name for name in ("val", "test") if name in run.sets):
-        result = report.results[name] = evaluate(run.model, run.sets[name])
-        report.opening.append(
-            f"Whole answers right on the {name} set: {quote(result.table.iloc[0])}."
-        )
-        report.about = about(result.provenance)
-    report.sections.append(
-        Section("Learning curve", [*learning_curve(curve), Table("The curve", curve)])
-    )
+    name, heading = run.spec.architecture.name, "The learning curve"
+    report = Report(f"Training {name}", tables={"learning_curve": curve})
+    loss, *accuracy = (subtitled(figure, name) for figure in learning_curve(curve))
+    for split in (split for split in _SPLITS if split in run.sets):
+        report.results[split] = evaluate(run.model, run.sets[split])
+        report.about = about(report.results[split].provenance)
+    if report.results:
+        split, result = list(report.results.items())[-1]
+        scores = [
+            f"{quote(r.table.iloc[0])} on the {_SPLITS[s]} set" for s, r in report.results.items()
+        ]
+        commonest = result.per_example["answer"].value_counts(normalize=True).max()
+        report.opening += [
+            Finding(
+                f"It gets {result.table['value'][0]:.1%} of the {_SPLITS[split]} answers right.",
+                f"Whole answers are right {listed(scores)}. Always giving the commonest answer "
+                f"would get {commonest:.1%}.",
+                accuracy[0] if accuracy else None,
+                heading,
+            ),
+            _by_length(result, _SPLITS[split]),
+        ]
+    first, last = curve.iloc[0], curve.iloc[-1]
+    claim = f"The training loss ends at {last['loss']:.3g}."
+    evidence = f"That is after {last['step']:,.0f} steps, on {last['examples']:,.0f} examples."
+    if len(curve) > 1:
+        evidence += f" At step {first['step']:,.0f}, it was {first['loss']:.3g}."
+    report.opening.append(Finding(claim, evidence, loss, heading))
+    report.sections.append(Section(heading, [Table("Loss and validation accuracy by step", curve)]))
     return report
+
+
+def _by_length(result: Result, split: str) -> Finding:
+    each = result.per_example
+    rows = [
+        {"characters": length, "n": len(own)}
+        | intervals.mean(
+            own["value"].to_numpy(),
+            scale=intervals.RIGHT_OR_WRONG,
+            n=intervals.effective_size(own["prompt"]),
+        ).columns()
+        for length, own in each.groupby(each["answer"].astype(str).str.len())
+    ]
+    table = pd.DataFrame(rows)
+    worst = min(rows, key=lambda row: row["high"])
+    claim = "No length of answer is clearly harder than another."
+    if worst["high"] < table["low"].max():
+        claim = f"Answers of length {worst['characters']} are among the hardest."
+    scores = listed([f"{quote(row)} at length {row['characters']}" for row in rows])
+    figure = lines(
+        table,
+        x=["characters"],
+        title=f"Whole answers right on the {split} set, by their length",
+        unit="accuracy",
+        joined=False,
+        percent=True,
+    ).update_yaxes(range=[-0.03, 1.03])
+    return Finding(
+        claim, f"Accuracy is {scores}.", subtitled(figure, *facts(table, result.provenance))
+    )

@@ -1,6 +1,7 @@
 """Tidy tables as heatmaps, line charts and rankings."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,20 @@ from plotly.colors import sample_colorscale
 from plotly.subplots import make_subplots
 
 from lens_arith.core import wording
-from lens_arith.viz.style import COLOURS, DIVERGING, GREY, SEQUENTIAL, error_bars, finish, text
+from lens_arith.viz.style import (
+    COLOURS,
+    DIVERGING,
+    GREY,
+    INK,
+    SEQUENTIAL,
+    error_bars,
+    finish,
+    text,
+    wrapped,
+)
 
 _DASHES = ["dot", "dash", "dashdot", "longdash", "longdashdot"]
+_MOST_BARS = 60
 _MOST_MARKERS = 150
 _SYMBOLS = ["line-ew-open", "x-thin-open", "circle-open", "square-open", "diamond-open"]
 _LEGEND = {"orientation": "h", "x": 0, "y": 0, "yanchor": "bottom", "yref": "container"}
@@ -36,17 +48,34 @@ def _axis_title(columns: Sequence[str]) -> str:
     return text(".".join(name for name in columns if name != "component").replace("_", " "))
 
 
-def _hover(rows: pd.DataFrame, column: str, places: Sequence[str], percent: bool) -> list[str]:
-    """Each row's place, and its value with the interval and n."""
-    shown = []
+def _hover(
+    rows: pd.DataFrame,
+    column: str,
+    places: Sequence[str],
+    percent: bool,
+    references: Mapping[str, str] | None = None,
+) -> list[str]:
+    """Each row's place, its value with the interval and n, and what it is to be compared with."""
+    shown, style = [], ".1%" if percent else ""
     for row in rows.to_dict("records"):
         place = ", ".join(
             str(row[key]) if key == "component" else wording.group(key, row[key]) for key in places
         )
         count = f", n = {row['n']:,.0f}" if pd.notna(row.get("n")) else ""
-        amount = wording.quote(row, column, ".1%" if percent else "").replace("(", "(95%: ")
-        shown.append(f"{text(place)}<br>{amount}{count}".removeprefix("<br>"))
+        amount = wording.quote(row, column, style).replace("(", "(95%: ")
+        beside = [
+            f"{text(label)}: {wording.number(row[name], style)}"
+            for name, label in (references or {}).items()
+            if pd.notna(row[name])
+        ]
+        shown.append("<br>".join(filter(None, [text(place), amount + count, *beside])))
     return shown
+
+
+def _printed(value: float, style: str, zeros: bool) -> str:
+    """A cell's number. In a large map, a crowd of zeros would hide the rest."""
+    shown = "" if pd.isna(value) else format(value, style)
+    return shown if shown.strip("-0.%") else shown.removeprefix("-") * zeros
 
 
 def _colours(count: int) -> list[str]:
@@ -57,9 +86,12 @@ def _colours(count: int) -> list[str]:
 
 
 def _panels(
-    table: pd.DataFrame, facets: Sequence[str], height: int
+    table: pd.DataFrame, facets: Sequence[str], height: int, shared: str
 ) -> tuple[go.Figure, list[Any], int]:
-    """The figure, each panel's rows and place, and the number of rows of panels."""
+    """The figure, each panel's rows and place, and the number of rows of panels.
+
+    `shared` says which panels have one y-axis: "all", or those of the same "rows".
+    """
     groups = list(table.groupby(labels(table, facets, named=True), sort=False))
     across = 2 if len(groups) == 4 else min(len(groups), 3)
     down = math.ceil(len(groups) / across)
@@ -69,7 +101,7 @@ def _panels(
         down,
         across,
         subplot_titles=titles if facets else None,
-        shared_yaxes=True,
+        shared_yaxes=shared,
         horizontal_spacing=0.03,
         vertical_spacing=(100 if crowded else 84) / (down * height),
     )
@@ -86,17 +118,21 @@ def heatmap(
     value: str = "value",
     title: str,
     unit: str,
+    references: Mapping[str, str] | None = None,
     diverging: bool = True,
     percent: bool = False,
 ) -> go.Figure:
+    """`references` names further columns, such as a control, that hovering gives."""
     height = 90 + max(130, min(22 * labels(table, y).nunique(), 700))
-    figure, panels, down = _panels(table, facets, height)
+    figure, panels, down = _panels(table, facets, height, "rows")
     largest = table[value].abs().max()
-    style = ".0%" if percent else ".2f" if 0.1 <= largest < 10 else ".3~g"
+    style = ".0%" if percent else ".2f" if largest < 10 else ".1f" if largest < 100 else ".0f"
+    style = ".2g" if largest < 0.1 and not percent else ".1%" if largest < 0.1 else style
     for rows, place in panels:
         cells = rows[[value]].assign(_x=labels(rows, x), _y=labels(rows, y))
         xs, ys = cells["_x"].unique(), cells["_y"].unique()
-        grid = cells.assign(_hover=_hover(rows, value, [*y, *x], percent)).set_index(["_y", "_x"])
+        cells["_hover"] = _hover(rows, value, [*y, *x], percent, references)
+        grid = cells.set_index(["_y", "_x"])
         z, notes = (grid[c].unstack().reindex(index=ys, columns=xs) for c in (value, "_hover"))
         has_room = len(xs) * min(len(panels), 3) <= 14 and len(ys) <= 32
         trace = go.Heatmap(
@@ -105,7 +141,8 @@ def heatmap(
             y=list(ys),
             customdata=notes.fillna("").to_numpy(),
             coloraxis="coloraxis",
-            texttemplate=f"%{{z:{style}}}" if has_room else None,
+            text=z.map(_printed, style=style, zeros=z.size <= 24).to_numpy() if has_room else None,
+            texttemplate="%{text}" if has_room else None,
             textfont={"size": 11},
             hoverongaps=False,
             xgap=int(len(xs) < 60),
@@ -113,10 +150,15 @@ def heatmap(
             hovertemplate="%{customdata}<extra></extra>",
         )
         figure.add_trace(trace, **place)
-        # Every token is named, since one that was skipped could not be guessed.
-        figure.update_xaxes(dtick=1 if len(xs) <= 40 and "position" in x else None, **place)
+        if "position" in x and len(xs) <= 40:  # A token that was skipped could not be guessed.
+            ticks = [re.sub(r"(?<=\S)[ _](?=\S)", "<br>", name) for name in xs]
+            figure.update_xaxes(tickvals=list(xs), ticktext=ticks, autotickangles=[0, 90], **place)
     scale = {"colorscale": DIVERGING, "cmid": 0} if diverging else {"colorscale": SEQUENTIAL}
-    bar = {"title": {"text": text(unit), "side": "right"}, "thickness": 12, "outlinewidth": 0}
+    bar = {
+        "title": {"text": wrapped(unit, 20), "side": "right"},
+        "thickness": 12,
+        "outlinewidth": 0,
+    }
     bar |= {"len": 1 if down < 3 else 1 / down, "y": 1, "yanchor": "top", "ypad": 0}
     bar |= {"tickformat": ".1~%" if percent else None}
     figure.update_layout(coloraxis=scale | {"colorbar": bar})
@@ -136,11 +178,15 @@ def lines(
     references: Mapping[str, str] | None = None,
     title: str,
     unit: str,
+    legend: str = "",
     joined: bool = True,
     percent: bool = False,
 ) -> go.Figure:
-    """`references` names further columns, such as a baseline, to draw in thin lines."""
-    figure, panels, down = _panels(table, facets, 300)
+    """`references` names further columns, such as a baseline, to draw in thin lines.
+
+    `legend` names a lone series among them, where its unit would not.
+    """
+    figure, panels, down = _panels(table, facets, 300, "all")
     numeric = len(x) == 1 and pd.api.types.is_any_real_numeric_dtype(table[x[0]])
     names = list(labels(table, series, named=True).unique())
     colours, has_legend = _colours(len(names)), len(names) > 1 or bool(references)
@@ -151,6 +197,7 @@ def lines(
             x=rows[x[0]] if numeric else labels(rows, x) if x else ["all"] * len(rows),
             y=rows[column],
             name=name,
+            cliponaxis=False,
             legendgroup=name,
             showlegend=has_legend and name not in shown,
             customdata=_hover(rows, column, [*series, *x], percent),
@@ -168,9 +215,11 @@ def lines(
                 "marker": {"size": 6 if joined else 8},
                 "error_y": error_bars(rows, value),
             }
+            if joined and len(panel) > _MOST_BARS:  # Hovering still gives each interval.
+                style["error_y"] = None
             if joined and len(rows) > _MOST_MARKERS:
-                style |= {"mode": "lines", "error_y": None}
-            add(rows, value, name or text(unit), place, offsetgroup=f"-{name}", **style)
+                style["mode"] = "lines"
+            add(rows, value, name or text(legend or unit), place, offsetgroup=f"-{name}", **style)
             for at, (column, label) in enumerate((references or {}).items()):
                 # Beside one series, colour is free to tell the references apart.
                 colour = [GREY, *COLOURS[1:]][at % len(COLOURS)] if len(names) == 1 else GREY
@@ -206,19 +255,21 @@ def ranking(
     references: Mapping[str, str] | None = None,
     title: str,
     unit: str,
+    legend: str = "",
     percent: bool = False,
 ) -> go.Figure:
     """A bar for each row, the first on top."""
     table = table.assign(_y=labels(table, y, named=True))
     groups = list(table.groupby(labels(table, series, named=True), sort=False))
     figure, has_legend = go.Figure(), len(groups) > 1 or bool(references)
+    shares_rows = bool(table["_y"].duplicated().any())
     for at, ((name, rows), colour) in enumerate(zip(groups, _colours(len(groups)), strict=False)):
-        shared = {"y": rows["_y"], "orientation": "h", "offsetgroup": f"-{name}"}
+        shared = {"y": rows["_y"], "orientation": "h", "offsetgroup": f"-{name * shares_rows}"}
         figure.add_bar(
             x=rows[value],
-            name=name or text(unit),
-            marker={"color": colour, "opacity": 0.8, "line": {"width": 0}},
-            error_x=(bars := error_bars(rows, value)) and bars | {"color": GREY},
+            name=name or text(legend or unit),
+            marker={"color": colour, "opacity": 0.6, "line": {"width": 0}},
+            error_x=(bars := error_bars(rows, value)) and bars | {"color": INK},
             customdata=_hover(rows, value, [*y, *series], percent),
             hovertemplate="%{customdata}<extra></extra>",
             **shared,
@@ -228,7 +279,7 @@ def ranking(
             figure.add_scatter(
                 x=rows[column],
                 mode="markers",
-                marker={"symbol": symbol, "color": COLOURS[(4, 3, 2, 1)[own % 4]], "size": 8},
+                marker={"symbol": symbol, "color": (INK, *COLOURS[1:4])[own % 4], "size": 8},
                 name=text(label),
                 legendgroup=column,
                 showlegend=at == 0,
@@ -239,5 +290,5 @@ def ranking(
     figure.update_xaxes(title=text(unit), tickformat=".1~%" if percent else None, showgrid=True)
     figure.update_yaxes(type="category", autorange="reversed", dtick=1, showgrid=False)
     figure.update_layout(legend=_LEGEND, showlegend=has_legend, scattermode="group", bargap=0.25)
-    height = max(20, 9 * len(groups)) * table["_y"].nunique()
+    height = max(20, 11 * len(groups) * shares_rows) * table["_y"].nunique()
     return finish(figure, title, 140 + max(height, 70) + 40 * has_legend)

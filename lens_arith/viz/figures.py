@@ -17,7 +17,8 @@ from lens_arith.viz.charts import heatmap, lines, log_axis, ranking
 from lens_arith.viz.circuits import circuit_graph as circuit_graph
 from lens_arith.viz.style import subtitled
 
-_TOP = 20
+_TOP, _ALL = 20, 25
+_UNLIKELY = -10
 _MOST_ROWS = 40
 _ACROSS = ("position", "token")
 
@@ -46,6 +47,9 @@ def draw(
     if "position" in keys and len(keys) > 1 and rows["position"].nunique(dropna=False) == 1:
         place = f"at {wording.position_phrase(origin, rows['position'].iloc[0])}"
         keys.remove("position")
+    if keys == ["layer"] and len(rows) == 1 and not figure.x:
+        layer, keys = f"layer {rows['layer'].iloc[0]}", []
+        selection = "" if layer in str(figure.title) else layer
     percent = wording.is_share(settings.get("metric")) or str(figure.unit).startswith("share ")
     drawn = _chart(_named(rows, keys, figure, origin), keys, figure, percent)
     return subtitled(drawn, *facts(table, origin), place, selection)
@@ -60,6 +64,11 @@ def facts(table: pd.DataFrame, provenance: Mapping[str, Any]) -> list[str]:
         wording.metric_name(metric),
         "n = " + " to ".join(f"{count:,.0f}" for count in counts) if counts else "",
     ]
+
+
+def captioned(figure: go.Figure, result: Result) -> go.Figure:
+    """A study's own figure, with the subtitle of the result that it was drawn from."""
+    return subtitled(figure, *facts(result.table, result.provenance))
 
 
 def _is_ranked(table: pd.DataFrame, keys: Sequence[str], figure: Figure) -> bool:
@@ -82,10 +91,11 @@ def _leading(
     if not figure.top and len(own) < len(keys):
         owners = table.groupby(own, dropna=False, sort=False).ngroup().to_numpy()
         sizes = pd.Series(sizes).groupby(owners).max().to_numpy()
-    order, most = np.arange(len(sizes)), figure.top or _TOP
-    # A map that has room for every component keeps them in the model's order.
+    order, most = np.arange(len(sizes)), figure.top or (_TOP if len(sizes) > _ALL else _ALL)
+    # A map that has room for every component keeps them in the order of their layers.
     if is_map and len(sizes) <= _MOST_ROWS:
-        most = _MOST_ROWS
+        layers = table["layer"].groupby(owners).first().to_numpy(float, na_value=np.inf)
+        order, most = np.argsort(layers, kind="stable"), _MOST_ROWS
     elif not figure.top:
         order = np.argsort(-sizes, kind="stable")
     rows = table.iloc[np.concatenate([np.flatnonzero(owners == i) for i in order[:most]])]
@@ -103,6 +113,7 @@ def _named(
         names = wording.position_names(provenance, column.dropna().unique())
         table = table.assign(**{figure.positions: column.map(names)})
     if "answer_token" in keys and (table["answer_token"] == -1).any():
+        table = table.iloc[np.argsort(table["answer_token"].to_numpy() == -1, kind="stable")]
         table = table.assign(answer_token=table["answer_token"].astype(object).replace(-1, "end"))
     return table
 
@@ -112,16 +123,17 @@ def _chart(table: pd.DataFrame, keys: list[str], figure: Figure, percent: bool) 
     references = {
         name: label
         for name, label in figure.references.items()
-        if name in table and table[name].notna().any()
+        if name in table and table[name].notna().any() and name != figure.value
     }
     if not keys:
         return _alone(table, figure, references, shared)
     shared["value"] = figure.value
+    beside = {"references": references, "legend": figure.references.get(figure.value, "")}
     if figure.value == "effect" and "baseline" in table:  # References are levels, as `value` is.
         own = [column for name in references for column in (name, *wording.bounds(name))]
         table = table.assign(**{c: table[c] - table["baseline"] for c in own if c in table})
     if figure.top:
-        return ranking(table, y=keys, references=references, **shared)
+        return ranking(table, y=keys, **beside, **shared)
     if figure.x and figure.y:
         facets = [key for key in keys if key not in (figure.x, figure.y)]
         diverging = figure.diverging and table[figure.value].min() < 0
@@ -130,17 +142,26 @@ def _chart(table: pd.DataFrame, keys: list[str], figure: Figure, percent: bool) 
         )
     if figure.x:
         series = [key for key in keys if key != figure.x]
-        drawn = lines(table, x=[figure.x], series=series, references=references, **shared)
+        drawn = lines(table, x=[figure.x], series=series, **beside, **shared)
         return log_axis(drawn, table[figure.x]) if figure.log_x else drawn
     places = [key for key in ("component", "layer", "head", *_ACROSS) if key in keys]
     others = [key for key in keys if key not in places]
     if places == ["component"]:
-        return ranking(table, y=places, series=others, references=references, **shared)
+        return ranking(table, y=places, series=others, **beside, **shared)
+    # A map has no room for controls, so a few positions get a panel each.
+    if places == ["layer", "position"] and references and not others:
+        if table["position"].nunique() <= 4 and figure.value != "effect":
+            facets = ["position"]
+            table = table.assign(position="at " + table["position"])
+            return lines(table, x=["layer"], facets=facets, **beside, **shared)
     if len(places) > 1:
-        return _map(table, places, others, figure, shared)
+        return _map(table, places, others, figure, shared | {"references": references})
     x = places or others[-1:]
     series, joined = [key for key in others if key not in x], places == ["layer"]
-    drawn = lines(table, x=x, series=series, references=references, joined=joined, **shared)
+    # With several controls each, the series could not be told from each other's controls.
+    apart = len(references) > 1 and series and len(table.drop_duplicates(series)) <= 6
+    shared |= {"facets" if apart else "series": series}
+    drawn = lines(table, x=x, joined=joined, **beside, **shared)
     return drawn.update_yaxes(rangemode="tozero" if figure.from_zero else "normal")
 
 
@@ -148,7 +169,7 @@ def _alone(
     table: pd.DataFrame, figure: Figure, references: Mapping[str, str], shared: dict[str, Any]
 ) -> go.Figure:
     """A single row, as a bar beside each number that it is to be compared with."""
-    names = {figure.value: "", **references}
+    names = {figure.value: figure.references.get(figure.value, ""), **references}
     if figure.value == "effect" and {"value", "baseline"} <= set(table):
         names = {"baseline": "without the edit", "value": "with it", "clean": "clean run"}
         names |= references
@@ -181,6 +202,8 @@ def _map(
     if not diverging and (shared["percent"] or figure.unit == "R²") and values.max() <= 1:
         # On its own range, a map of failures would look like a map of findings.
         drawn.update_coloraxes(cmin=0, cmax=1)
+    if likelihoods and values.min() < _UNLIKELY < values.max():
+        drawn.update_coloraxes(cmin=_UNLIKELY, cmax=0)
     return drawn
 
 
@@ -204,25 +227,27 @@ def learning_curve(curve: pd.DataFrame) -> list[go.Figure]:
                 value="accuracy_",
                 title=title,
                 unit="accuracy",
+                percent=True,
             )
         )
     return figures
 
 
 def attention_figure(view: AttentionView) -> go.Figure:
-    tokens = [f"{token} ({at})" for at, token in enumerate(view.tokens)]
+    tokens = wording.position_names({"tokens": view.tokens}, range(len(view.tokens)))
     rows = [
-        {"head": f"head {layer}.{head}", "from": tokens[q], "to": tokens[k], "value": weight}
+        {"head": f"head {layer}.{head}", "from": tokens[q], "position": tokens[k], "value": weight}
         for (layer, head), pattern in zip(view.heads, view.patterns, strict=True)
         for (q, k), weight in np.ndenumerate(pattern)
     ]
     figure = heatmap(
         pd.DataFrame(rows),
-        x=["to"],
+        x=["position"],
         y=["from"],
         facets=["head"],
-        title=view.prompt,
+        title=f"Attention on {view.prompt}",
         unit="attention",
         diverging=False,
     )
-    return figure.update_traces(texttemplate=None)
+    figure.update_xaxes(title="to").update_coloraxes(cmin=0, cmax=1)
+    return figure.update_traces(texttemplate=None, text=None)

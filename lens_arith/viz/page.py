@@ -38,6 +38,8 @@ class Finding:
     """The numbers behind it, each with its baseline."""
     figure: Any = None
     """A plotly figure or an `AttentionView`, which stands beside the words."""
+    section: str = ""
+    """The title of the section that has its method and tables."""
 
     def __str__(self) -> str:
         return f"{self.claim} {self.evidence}".strip()
@@ -139,6 +141,7 @@ def render(
         notes=notes,
         findings=findings,
         sections=parts,
+        anchors={section.title: at for at, section in enumerate(sections, 1) if section.title},
         scripts=scripts,
         about=about,
         dark=DARK,

@@ -29,7 +29,13 @@ DARK = {
 }
 """What a page in a dark theme puts in place of each colour."""
 _TITLE_WIDTH = 72
-_AXIS = {"gridcolor": GRID, "zerolinecolor": GREY, "zerolinewidth": 1, "automargin": True}
+_AXIS: dict[str, Any] = {
+    "gridcolor": GRID,
+    "zerolinecolor": GREY,
+    "zerolinewidth": 1,
+    "automargin": True,
+}
+_AXIS |= {"ticklabelstandoff": 4, "title": {"standoff": 8, "font": {"size": 13}}}
 _TEMPLATE = {
     "layout": {
         "paper_bgcolor": PAPER,
@@ -38,8 +44,8 @@ _TEMPLATE = {
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
         "hoverlabel": {"bgcolor": PAPER, "font": {"color": INK}, "namelength": -1},
         "hovermode": "closest",
-        "xaxis": _AXIS | {"title": {"standoff": 8}},
-        "yaxis": _AXIS | {"title": {"standoff": 8}},
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
     }
 }
 
@@ -47,6 +53,10 @@ _TEMPLATE = {
 def text(value: Any) -> str:
     """A label that plotly will not read as markup."""
     return html.escape(str(value), quote=False)
+
+
+def wrapped(label: str, width: int) -> str:
+    return "<br>".join(text(line) for line in textwrap.wrap(label, width))
 
 
 def error_bars(rows: pd.DataFrame, column: str) -> dict[str, Any] | None:
@@ -60,18 +70,20 @@ def error_bars(rows: pd.DataFrame, column: str) -> dict[str, Any] | None:
 def finish(figure: go.Figure, title: str, height: int = 380) -> go.Figure:
     # The panels' titles stand above the plotting area.
     panels = [note.text for note in figure.layout.annotations if note.yref == "paper"]
-    above = 76 + 18 * max((name.count("<br>") + 1 for name in panels), default=0)
-    lines = [text(line) for line in textwrap.wrap(title, _TITLE_WIDTH)]
-    extra = 20 * max(len(lines) - 1, 0)
+    title = wrapped(title, _TITLE_WIDTH)
+    extra = 20 * title.count("<br>") + 18 * max((n.count("<br>") + 1 for n in panels), default=0)
     heading = {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "pad": {"l": 8, "t": 24}}
     return figure.update_layout(
         template=_TEMPLATE,
-        title={"text": "<br>".join(lines), "font": {"size": 15}, **heading},
-        height=height + above - 76 + extra,
-        margin={"l": 60, "r": 20, "t": above + extra, "b": 50},
+        title={"text": title, "font": {"size": 15}, **heading},
+        height=height + extra,
+        margin={"l": 60, "r": 20, "t": 84 + extra, "b": 50},
     ).update_annotations(font_size=13)
 
 
 def subtitled(figure: go.Figure, *facts: str) -> go.Figure:
-    subtitle = {"text": " · ".join(map(text, filter(None, facts))), "font": {"color": FAINT}}
-    return figure.update_layout(title_subtitle=subtitle)
+    """Add `facts` to the subtitle."""
+    parts = filter(None, [figure.layout.title.subtitle.text, *map(text, facts)])
+    return figure.update_layout(
+        title_subtitle={"text": " · ".join(parts), "font": {"color": FAINT}}
+    )

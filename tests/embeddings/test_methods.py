@@ -30,7 +30,7 @@ def corpus(tmp_path):
 def test_the_report_says_that_its_corpus_is_generated(run, browse):
     page = browse(run / "report.html")
     assert "a generated corpus" in page.locator("#findings").inner_text()
-    assert page.locator(".figure:has(.main-svg .cartesianlayer)").count() == 4
+    assert page.locator(".figure:has(.main-svg .cartesianlayer)").count() == 5
 
 
 def test_gensim_opens_the_export_and_agrees(run):

@@ -13,7 +13,9 @@ def test_the_demo_draws_every_figure_offline(tmp_path, cli, browse):
     status, out, err = cli("demo", "--n", 40, "--out", tmp_path)
     assert status == 0 and "warning" not in err
     accuracy = la.load_result(tmp_path / "results" / "accuracy.json").table
-    assert out.startswith(f"Whole answers are right {accuracy['value'][0]:.1%}")
+    trained = accuracy[accuracy["depth"] < 3]
+    overall = (trained["value"] * trained["n"]).sum() / trained["n"].sum()
+    assert out.startswith(f"It gets {overall:.1%} of whole answers right")
     pick, confirm = (
         la.load_result(tmp_path / "results" / f"heads_{s}_parenthesised.json")
         for s in ("pick", "confirm")
@@ -27,7 +29,14 @@ def test_the_demo_draws_every_figure_offline(tmp_path, cli, browse):
         == page.locator(".figure:has(.main-svg .cartesianlayer)").count()
         == 10
     )
-    assert page.locator("#findings .note").all_inner_texts() == out.strip().split("\n\n")
+    findings = page.locator(".finding:has(.figure)").all()
+    said = [" ".join(finding.locator("h2, p").all_inner_texts()) for finding in findings]
+    assert said == out.strip().split("\n\n") and 3 <= len(said) <= 5
+    assert page.locator("details").count() > 5 and not page.locator("details[open]").count()
+    assert page.locator("nav a").all_inner_texts() == [
+        "Findings",
+        *page.locator("section > h2").all_inner_texts(),
+    ]
     status, again, err = cli("demo", "--n", 40, "--out", tmp_path)
     assert (status, again) == (0, out) and "Reusing" in err
 

@@ -171,7 +171,7 @@ def test_the_command_runs_the_model_once(reader, tmp_path, cli, monkeypatch, bro
     assert sum(count for _, count in original["err_by_dist"].values()) == 90
     assert (
         browse(tmp_path / "report.html").locator(".figure:has(.main-svg .cartesianlayer)").count()
-        == 4
+        == 5
     )
     monkeypatch.setattr("lens_arith.engine.store._read", None)
     status, out, _ = cli(

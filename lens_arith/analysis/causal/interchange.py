@@ -26,7 +26,12 @@ from lens_arith.tasks.counterfactuals import Counterfactual, counterfactuals
 from lens_arith.tasks.hypotheses import Facet, Hypothesis, hypotheses
 
 Rule = str | Callable[..., Any]
-_BESIDE = {"unchanged": "unchanged", "copied": "source's answer", "whole": "whole site"}
+_BESIDE = {
+    "value": "predicted answer",
+    "unchanged": "answer unchanged",
+    "copied": "source's answer",
+    "whole": "whole site swapped",
+}
 
 
 def _rules(name: str, value: Any) -> Any:
@@ -45,7 +50,7 @@ def _swapped(settings: Mapping[str, Any], hypothesis: str | None = None) -> str:
     variable = hypothesis or settings.get("variable") or "a bracket's value"
     if isinstance(variable, Mapping):
         return "each variable"
-    return "a variable" if variable.startswith("function ") else variable
+    return "the variable" if variable.startswith("function ") else variable
 
 
 def _sentence(result: Result) -> str:
@@ -70,9 +75,10 @@ def _sentence(result: Result) -> str:
     inputs=lambda options: ["test"] if options.get("rank") is None else ["test", "train"],
     figure=Figure(
         lambda settings: f"Interchanging {_swapped(settings)} in {each(settings['site'])}",
+        "share of answers",
         sentence=_sentence,
         diverging=False,
-        references=_BESIDE | {"untrained": CONTROLS["untrained"]},
+        references=_BESIDE | {"control": "learned on shuffled answers", "untrained": CONTROLS["untrained"]},
     ),
     variable=_rules,
     output=_rules,

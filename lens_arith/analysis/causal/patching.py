@@ -41,7 +41,8 @@ def _doing(settings: Mapping[str, Any], one: str = "") -> str:
     """What is done to `one` component, or else to all that the call names."""
     what = edited(settings, one)
     if receivers := settings.get("receiver"):
-        what = f"the direct path from {what} to {components(receivers)}"
+        end = "the logits" if settings.get("to_logits") else components(receivers)
+        what = f"the direct path from {what} to {end}"
     return f"{'Gradient-patching' if settings.get('gradient_steps') else 'Patching'} {what}"
 
 
@@ -168,6 +169,8 @@ def patch(
         top = list(result.table["effect"].abs().nlargest(_CHECKED).index)
         _add_agreement(result, measure(top, None).table.set_axis(top))
     result.provenance["data"] = pairs.data
+    if receiver == "logits":
+        result.noting(to_logits=True)
     return result.noting(site=selection.kinds, receiver=receiving or [])
 
 

@@ -55,7 +55,8 @@ def _sentence(result: Result) -> str:
     figure=Figure(
         lambda settings: f"A helix for {{label}} in {each(settings['site'])}",
         "R² on held-out values",
-        references=_RIVALS | {name: CONTROLS[name] for name in ("control", "untrained")},
+        references={"value": "helix", **_RIVALS}
+        | {name: CONTROLS[name] for name in ("control", "untrained")},
         sentence=_sentence,
     ),
     linear=arguments.flag,

@@ -44,6 +44,7 @@ def _sentence(result: Result) -> str:
         "The neurons with the clearest rules",
         "share of top prompts that fit",
         references={
+            "value": "this neuron",
             "baseline": "chance",
             "untrained": f"best neuron of an {CONTROLS['untrained']}",
         },

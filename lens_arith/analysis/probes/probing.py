@@ -57,7 +57,7 @@ def _sentence(result: Result) -> str:
     figure=Figure(
         lambda settings: f"Probing {each(settings['site'])} for {{label}}",
         diverging=False,
-        references=CONTROLS,
+        references={"value": "probe", **CONTROLS},
         from_zero=False,
         sentence=_sentence,
     ),

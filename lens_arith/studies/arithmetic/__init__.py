@@ -16,9 +16,9 @@ _PARTS = {
     "accuracy": accuracy.measure,
     "heads, singly": heads.singly,
     "heads, together": heads.cumulatively,
-    "depth probes": depth.probes,
     "unseen depth": heads.at_unseen_depth,
     "patching": tracing.patching,
+    "depth probes": depth.probes,
     "attention": tracing.attention_maps,
 }
 

@@ -8,9 +8,11 @@ from lens_arith.core.errors import InputWarning
 from lens_arith.studies.arithmetic.study import Study
 from lens_arith.studies.report import listed, quote
 from lens_arith.viz.charts import lines
-from lens_arith.viz.page import Section, Table, about
+from lens_arith.viz.figures import captioned
+from lens_arith.viz.page import Finding, Section, Table, about
 
 _ABLE = 0.5
+_TITLE = "Can it do the task?"
 
 
 def measure(study: Study) -> None:
@@ -30,6 +32,11 @@ def measure(study: Study) -> None:
         n=intervals.effective_size(trained["prompt"]),
     )
     figures = listed([f"{quote(row)} at depth {row['depth']}" for row in table.to_dict("records")])
+    claim = f"It gets {overall.value:.1%} of whole answers right"
+    if len(beyond := each[each["prompt"].isin(deep)]):
+        claim += (
+            f" below depth {beyond['depth'].min()}, and {beyond['value'].mean():.1%} from there"
+        )
     if overall.value < _ABLE:
         study.metric = "log_prob"
         report.opening.append(
@@ -37,7 +44,6 @@ def measure(study: Study) -> None:
             "right. What follows describes its guesses, not arithmetic, and ablations are scored "
             "by the log probability of the right answer, since there is little accuracy to lose."
         )
-    report.opening.append(f"Whole answers are right {figures}. Brackets hold 95% intervals.")
     figure = lines(
         table,
         x=["depth"],
@@ -45,10 +51,16 @@ def measure(study: Study) -> None:
         title="Whole answers right, by depth of parentheses",
         unit="accuracy",
         joined=False,
+        percent=True,
     ).update_yaxes(range=[-0.03, 1.03])
+    evidence = (
+        f"By depth of parentheses, that is {figures}. Always giving the commonest answer would get "
+        f"{commonest.max():.1%} at most."
+    )
+    report.opening.append(Finding(f"{claim}.", evidence, captioned(figure, result), _TITLE))
     how = (
         "An answer counts only if every token of it is right, the end token too. "
         f"{study.sets.origin}"
     )
-    report.sections.append(Section("Can it do the task?", [how, figure, Table("Accuracy", table)]))
+    report.sections.append(Section(_TITLE, [how, Table("Accuracy", table)]))
     report.results["accuracy"], report.about = result, about(result.provenance)

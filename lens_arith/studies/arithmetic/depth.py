@@ -13,8 +13,10 @@ from lens_arith.core.figure import CONTROLS
 from lens_arith.studies.arithmetic.study import Study
 from lens_arith.studies.report import quote
 from lens_arith.viz.charts import lines
-from lens_arith.viz.page import Section, Table
+from lens_arith.viz.figures import captioned
+from lens_arith.viz.page import Finding, Section, Table
 
+_TITLE = "Can depth be read?"
 _LABELS = {"inside": "inside parentheses or not", "char_depth": "exact depth"}
 
 
@@ -36,6 +38,7 @@ def probes(study: Study) -> None:
         f"expressions and scored on {len(test):,} others. A probe says something about what the "
         "model learned only where it beats the same probe on an untrained model."
     ]
+    figures = {}
     for site, where in (
         ("resid_post", "the residual stream"),
         (study.site, f"each {study.noun}'s output"),
@@ -63,12 +66,17 @@ def probes(study: Study) -> None:
             x=result.keys,
             facets=["label"],
             references=CONTROLS,
-            title=f"Depth from {where}",
+            title=f"Probing {where} for depth",
+            percent=True,
             unit="accuracy",
             joined=result.keys == ["layer"],
         )
-        blocks += [figure, Table(f"Probes on {where}", table)]
-    report.sections.append(Section("Is depth linearly decodable?", blocks))
+        if result.keys != ["layer"]:
+            figure.update_xaxes(title=study.noun)
+        figures[site] = captioned(figure, result)
+        blocks.append(Table(f"Probes on {where}", table))
+    blocks.insert(1, figures[study.site])
+    report.sections.append(Section(_TITLE, blocks))
     exact = report.results["probe_char_depth_resid_post"]
     best = exact.table.loc[exact.table["value"].idxmax()]
     rival = exact.table.loc[exact.table["untrained"].idxmax()]
@@ -78,15 +86,16 @@ def probes(study: Study) -> None:
     counts = own["samples"].to_numpy()
     gain = (own["value"].to_numpy() - other["untrained"].to_numpy()) * counts
     lead = intervals.clustered_change(gain, counts, intervals.corrected(len(exact.table)))
-    verdict = (
-        f"Training adds {quote(lead.columns(), style='points')}"
-        if lead.low > 0
-        else "So this is no evidence of anything learned"
+    if lead.low > 0:
+        claim = "Training makes the depth of parentheses easier to read."
+        verdict = f"Training adds {quote(lead.columns(), style='points')}."
+    else:
+        claim = "Probes for depth give no evidence of anything learned."
+        verdict = "Training adds nothing clear."
+    evidence = (
+        f"At its best layer, {best['layer']:.0f}, a probe reads the exact depth {quote(best)} of "
+        f"the time. An untrained model gives {rival['untrained']:.1%}, the majority class "
+        f"{best['baseline']:.1%} and shuffled labels {best['control']:.1%}. {verdict} That depth "
+        "can be read does not show that it is used."
     )
-    report.opening.append(
-        f"A probe reads the exact depth from the residual stream {quote(best)} of the time at "
-        f"its best layer, {best['layer']:.0f}, against {best['baseline']:.1%} for the majority "
-        f"class and {best['control']:.1%} with shuffled labels. An untrained model gives "
-        f"{quote(rival, 'untrained')}. {verdict}. That depth can be read does not show that it "
-        "is used."
-    )
+    report.opening.append(Finding(claim, evidence, figures["resid_post"], _TITLE))

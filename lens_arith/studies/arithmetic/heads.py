@@ -13,12 +13,15 @@ from lens_arith.engine.selection import components_of, key_of
 from lens_arith.studies.arithmetic.data import Matched
 from lens_arith.studies.arithmetic.study import Study, name_of
 from lens_arith.studies.report import listed
-from lens_arith.viz.charts import lines
-from lens_arith.viz.page import Section, Table
+from lens_arith.viz.charts import lines, ranking
+from lens_arith.viz.figures import captioned
+from lens_arith.viz.page import Finding, Section, Table
+from lens_arith.viz.style import subtitled
 
 _RANDOM_ORDERS = 4
 _RANDOM_SETS = 19
 _LONGEST = 6
+_SHOWN = 16
 _CUMULATIVE_EXAMPLES = 300
 
 
@@ -69,34 +72,25 @@ def singly(study: Study) -> None:
 
     pick, confirm = measure("pick", study.sets.pick), measure("confirm", study.sets.confirm)
     study.ranked = [sites[i] for i in np.argsort(pick["difference"].to_numpy(), kind="stable")]
-    rows = {name_of(site): confirm.iloc[sites.index(site)] for site in study.chosen}
-    held = {name: row for name, row in rows.items() if row["difference_high"] < 0}
-    picked = f"Of the {len(sites)}, {_chosen(study)} stood out on one split"
-    if held:
-        details = "; ".join(
-            f"without {noun} {name}, the score on parenthesised expressions changes by "
-            f"{study.change(row, 'parenthesised')} and on flat ones by "
-            f"{study.change(row, 'flat')}, a difference of {study.change(row, 'difference')}"
-            for name, row in held.items()
-        )
-        report.opening.append(
-            f"Some {noun}s matter more with parentheses. {picked}, and {len(held)} held up on "
-            f"another: {details}."
-        )
-    else:
-        report.opening.append(
-            f"No {noun} was shown to matter more with parentheses. {picked}, and none held up on "
-            f"another. For {noun} {next(iter(rows))} the difference is "
-            f"{study.change(next(iter(rows.values())), 'difference')}."
-        )
-    keys = list(key_of(sites[0]))
-    both = pd.concat(
-        [
-            report.results[f"heads_confirm_{name}"].table.assign(set=name)
-            for name in ("flat", "parenthesised")
-        ],
-        ignore_index=True,
+    heading, order = f"Do some {noun}s specialise?", [sites.index(site) for site in study.ranked]
+    both = [
+        report.results[f"heads_confirm_{name}"]
+        .table.assign(set=name, component=[f"{noun} {name_of(s)}" for s in sites])
+        .iloc[order[:_SHOWN]]
+        for name in ("flat", "parenthesised")
+    ]
+    apart = ranking(
+        pd.concat(both, ignore_index=True),
+        y=["component"],
+        series=["set"],
+        value="effect",
+        title=f"Mean-ablating each {noun}, with and without parentheses",
+        unit=study.unit,
+        percent=study.metric == "accuracy",
     )
+    shown = "in the order picked" if len(sites) <= _SHOWN else f"the first {_SHOWN} picked"
+    apart = subtitled(captioned(apart, report.results["heads_confirm_flat"]), shown)
+    report.opening.append(Finding(*_verdict(study, confirm.iloc[order]), apart, heading))
     how = (
         f"Each {noun}'s output is replaced by its mean. The flat and parenthesised sets have the "
         f"same numbers of operands, and {len(study.sets.confirm.flat):,} examples each. "
@@ -105,21 +99,37 @@ def singly(study: Study) -> None:
         f"set loses more from any damage, so a specialist is a {noun} that flat expressions do "
         "without."
     )
-    apart = lines(
-        both,
-        x=keys,
-        series=["set"],
-        value="effect",
-        title=f"Ablating each {noun}",
-        unit=study.unit,
+    gap = lines(
+        confirm,
+        x=list(key_of(sites[0])),
+        value="difference",
+        title=f"Ablating each {noun}: the effect with parentheses, less that without",
+        unit="difference",
         joined=False,
-    )
-    title = "Effect on parenthesised less effect on flat (below 0: parentheses need it more)"
-    gap = lines(confirm, x=keys, value="difference", title=title, unit="difference", joined=False)
+        percent=study.metric == "accuracy",
+    ).update_xaxes(title=noun)
+    gap = captioned(gap, report.results["heads_confirm_flat"])
     tables = [Table("The split that confirms", confirm), Table("The split that picks", pick)]
-    report.sections.append(
-        Section(f"Do some {noun}s specialise in parentheses?", [how, apart, gap, *tables])
+    blocks = [how, subtitled(gap, "below 0, parentheses need it more"), *tables]
+    report.sections.append(Section(heading, blocks))
+
+
+def _verdict(study: Study, ranked: pd.DataFrame) -> tuple[str, str]:
+    """A claim and its evidence, from the confirming split's rows in the order picked."""
+    noun, rows = study.noun, dict(zip(study.chosen, ranked.to_dict("records"), strict=False))
+    held = [site for site, row in rows.items() if row["difference_high"] < 0]
+    first = (held or study.chosen)[0]
+    row, names = rows[first], listed([name_of(site) for site in held])
+    evidence = (
+        f"Of the {len(ranked)}, {_chosen(study)} stood out on one split, and "
+        f"{len(held) or 'none'} held up on another. Without {noun} {name_of(first)}, the score "
+        f"changes by {study.change(row, 'parenthesised')} with parentheses and by "
+        f"{study.change(row, 'flat')} without: a difference of {study.change(row, 'difference')}."
     )
+    if not held:
+        return f"No {noun} was shown to matter more with parentheses.", evidence
+    subject = f"{noun}s {names} matter" if len(held) > 1 else f"{noun} {names} matters"
+    return f"{subject.capitalize()} more with parentheses than without.", evidence
 
 
 def _against_random(result: Result, chosen: int, others: list[int]) -> dict[str, dict[str, float]]:
@@ -162,12 +172,14 @@ def cumulatively(study: Study) -> None:
         series=["order"],
         facets=["set"],
         value="effect",
-        title="Cumulative ablation",
+        title=f"Mean-ablating more and more {study.noun}s",
         unit=study.unit,
-    )
+        percent=study.metric == "accuracy",
+    ).update_xaxes(title=f"{study.noun}s removed")
     study.report.sections.append(
         Section(
-            "Removing them one after another", [how, figure, Table("Cumulative ablation", table)]
+            "Removing them in turn",
+            [how, captioned(figure, result), Table("Cumulative ablation", table)],
         )
     )
 
@@ -198,26 +210,26 @@ def at_unseen_depth(study: Study) -> None:
         if not rivals
         else "That does not single the choice out"
     )
-    report.opening.append(
+    found = (
         f"At depth {depth}, ablating {_chosen(study)} "
         f"changes the score by {study.change(effects['chosen'])}, against "
         f"{study.change(effects['random'])} for random sets of that size. {verdict}: "
         f"{rivals} of {_RANDOM_SETS} random sets cost at least as much."
     )
     title = f"Depth {depth}: the chosen {study.noun}s against random sets of their size"
-    figure = lines(
-        table,
-        x=["ablated"],
+    figure = ranking(
+        table.sort_values("set", kind="stable").drop_duplicates("ablated"),
+        y=["ablated"],
         series=["set"],
         value="effect",
         title=title,
         unit=study.unit,
-        joined=False,
+        percent=study.metric == "accuracy",
     )
-    figure.update_xaxes(categoryorder="array", categoryarray=list(table["ablated"]))
+    figure.update_yaxes(categoryorder="array", categoryarray=list(table["ablated"].unique()))
     report.sections.append(
         Section(
             f"Do the same {study.noun}s carry depth {depth}?",
-            [figure, Table("Each set", result.table)],
+            [found, captioned(figure, result), Table("Each set", result.table)],
         )
     )

@@ -19,9 +19,10 @@ from lens_arith.studies.report import listed, quote
 from lens_arith.tasks.expressions import parse, to_example
 from lens_arith.tasks.pairs import variants, with_changed_span
 from lens_arith.viz.figures import draw
-from lens_arith.viz.page import Section, Table
+from lens_arith.viz.page import Finding, Section, Table
 
 _PAIRS = 150
+_TITLE = "Where does a bracket's content travel?"
 _ROLES = ["before", "changed", "to close", "after", "equals"]
 Pair = tuple[Example, Example]
 
@@ -71,24 +72,24 @@ def patching(study: Study) -> None:
     blocks: list[object] = [
         "The model runs on a corrupted expression, with one activation taken from the clean "
         "one. 0 is the corrupted run's preference between the two answers, and 1 the clean "
-        "run's. In the first map an operand inside a bracket is changed; the columns are the "
+        "run's. In the map of the stream, the operand is inside a bracket, and the columns are the "
         "text before it, the operand, the rest of its bracket, the text after that, and the "
         "equals sign."
     ]
     runs = {
         "patch_stream": (
             "operand",
-            "A changed operand: the residual stream entering each layer",
+            "Patching the stream entering each layer, after changing an operand",
             {"site": "resid_pre", "positions": _ROLES, "per_position": True},
         ),
         "patch_heads_operand": (
             "operand",
-            f"A changed operand: each {study.noun}",
+            f"Patching each {study.noun}, after changing an operand",
             {"site": study.site},
         ),
         "patch_heads_parentheses": (
             "parentheses",
-            f"Moved parentheses: each {study.noun}",
+            f"Patching each {study.noun}, after moving the parentheses",
             {"site": study.site},
         ),
     }
@@ -119,16 +120,17 @@ def patching(study: Study) -> None:
             )
             blocks.append(Table("Raw logit differences", result.table))
             continue
-        figure = draw(
-            result.table, result.keys, Figure(f"{title} ({len(clean)} pairs)", "share restored")
-        )
-        blocks += [figure, Table(title, result.table[[*result.keys, "value", "low", "high", "n"]])]
+        figure = draw(result.table, result.keys, Figure(title, "share restored"), result.provenance)
         if name == "patch_stream":
-            report.opening.append(_route(result.table))
-    report.sections.append(Section("Where does a bracket's content travel?", blocks))
+            report.opening.append(Finding(*_route(result.table), figure, _TITLE))
+        else:
+            blocks.append(figure)
+        blocks.append(Table(title, result.table[[*result.keys, "value", "low", "high", "n"]]))
+    report.sections.append(Section(_TITLE, blocks))
 
 
-def _route(table: pd.DataFrame) -> str:
+def _route(table: pd.DataFrame) -> tuple[str, str]:
+    """A claim and its evidence."""
     places = {
         "before": "before it",
         "changed": "at the operand itself",
@@ -140,12 +142,18 @@ def _route(table: pd.DataFrame) -> str:
         row for i, row in enumerate(best) if i == 0 or row["position"] != best[i - 1]["position"]
     ]
     steps = [
-        f"{places[row['position']]} from layer {row['layer']}, restoring {quote(row, style='.0%')}"
+        f"{quote(row, style='.0%')} {places[row['position']]} in layer {row['layer']}"
         for row in turns
     ]
-    return (
-        "When an operand inside a bracket is changed, patching the stream restores most "
-        f"{listed(steps)}."
+    where = places[turns[-1]["position"]]
+    claim = (
+        f"From layer {turns[-1]['layer']} on, a bracketed operand acts most {where}."
+        if len(turns) > 1
+        else f"In every layer, a bracketed operand acts most {where}."
+    )
+    return claim, (
+        "The operand is changed, and the stream is patched back in one place. The best place "
+        f"restores {listed(steps)}. With no patch that is 0%, and the clean run is 100%."
     )
 
 

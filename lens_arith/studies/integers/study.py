@@ -20,9 +20,10 @@ from lens_arith.studies.integers import uses
 from lens_arith.studies.integers.properties import FEATURES, PROPERTIES, TEST, probe_properties
 from lens_arith.studies.report import Report, listed, quote
 from lens_arith.viz import integers as pictures
-from lens_arith.viz.charts import heatmap, lines
+from lens_arith.viz.charts import heatmap, lines, ranking
 from lens_arith.viz.figures import learning_curve
-from lens_arith.viz.page import Section, Table
+from lens_arith.viz.page import Finding, Section, Table
+from lens_arith.viz.style import subtitled
 
 SCORES = "scores.json"
 _HEADLINE = ("even", "divisible by 3", "divisible by 4", "prime", "prime, among odd")
@@ -87,7 +88,7 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
         "to it."
     )
     report.sections.append(
-        Section("Growing a set", [how, Table("Precision at 10", report.tables["sets"], open=True)])
+        Section("Growing a set", [how, Table("Precision at 10", report.tables["sets"])])
     )
     tasks = {word: uses.keyword_labels(corpus, word) for word in _KEYWORDS if any(corpus.names)}
     held = {key for key, out in zip(corpus.ids, corpus.held_out, strict=True) if out}
@@ -101,9 +102,7 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
             "Whether a held-out sequence's name has a keyword, told from the mean of its terms' "
             "vectors. Balanced accuracy is 0.5 by chance."
         )
-        report.sections.append(
-            Section("Classifying sequences", [how, Table("By keyword", table, open=True)])
-        )
+        report.sections.append(Section("Classifying sequences", [how, Table("By keyword", table)]))
     if "curve" in vectors.about:
         report.sections.append(
             Section("Training", learning_curve(pd.DataFrame(vectors.about["curve"])))
@@ -119,14 +118,14 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
     if "even" not in done:
         return
     own = probes[probes["features"] == FEATURES[0]].set_index("property")
-    scores = [
-        f"{quote(own.loc[p])} for “{p}” (majority {own.loc[p, 'baseline']:.1%})"
-        for p in _HEADLINE
-        if p in done
-    ]
-    report.opening.append(
-        f"Probes fitted on 1 to 1,000 and tested on the {own['n'].iloc[0]:,} of 1,001 to 2,000 "
-        f"with a vector reach {listed(scores)}."
+    heading, name = "What do the vectors know?", name_of(vectors.about)
+    asked = [p for p in _HEADLINE if p in done]
+    scores = [f"{quote(own.loc[p], 'balanced')} for “{p}”" for p in asked]
+    read = [f"“{p}”" for p in asked if own.loc[p, "balanced_low"] > 0.5]
+    claim = f"A probe reads {listed(read)} better than chance."
+    evidence = (
+        f"Probes are fitted on 1 to 1,000, and tested on the {own['n'].iloc[0]:,} of 1,001 to "
+        f"2,000 with a vector. Their balanced accuracy, where chance is 50%, is {listed(scores)}."
     )
     how = (
         "Balanced accuracy is 0.5 by chance for a yes-or-no property, however rare. Magnitude "
@@ -138,19 +137,19 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
         x=["property"],
         series=["features"],
         value="balanced",
-        title="Probes",
+        title="Probing for each property, from the vectors and from rival features",
         unit="balanced accuracy",
         joined=False,
-    )
-    report.sections.append(
-        Section("What do the vectors know?", [how, figure, Table("Every probe", probes)])
-    )
+        percent=True,
+    ).update_layout(height=480)
+    subtitled(figure, name, "balanced accuracy")
+    claim = claim if read else "No probe for parity, divisibility or primes clearly beats chance."
+    report.opening.append(Finding(claim, evidence, figure, heading))
+    report.sections.append(Section(heading, [how, Table("Every probe", probes)]))
     numbers = [n for n in range(1, TEST[-1] + 1) if n in vectors]
     shown = np.stack([vectors[n] for n in numbers])
     labels = {
-        name: np.array([PROPERTIES[name](n) for n in numbers])
-        for name in done
-        if name != "prime, among odd"
+        p: np.array([PROPERTIES[p](n) for n in numbers]) for p in done if p != "prime, among odd"
     }
     every = np.tile(shown.mean(0), (TEST[-1], 1))  # An integer with no vector adds no power.
     every[np.array(numbers) - 1] = shown
@@ -158,39 +157,51 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
     peaks = [
         f"{shares[np.abs(frequencies - 1 / p).argmin()]:.1%} at period {p}" for p in (2, 5, 10)
     ]
-    report.opening.append(
-        f"Over 1 to 2,000, the share of the variance is {listed(peaks)}, against "
-        f"{np.median(shares):.2%} at the median frequency."
+    claim = f"The strongest period in the vectors is {1 / frequencies[shares.argmax()]:,.4g}."
+    evidence = (
+        f"Over 1 to 2,000, it has {shares.max():.1%} of the variance. The share is "
+        f"{listed(peaks)}, against {np.median(shares):.2%} at the median frequency."
     )
-    best = {name: int(own.loc[name, "dimension"]) for name in labels}
+    report.opening.append(
+        Finding(claim, evidence, subtitled(pictures.spectrum_figure(every), name))
+    )
+    best = {p: int(own.loc[p, "dimension"]) for p in labels}
     figures = [
         pictures.integer_map(numbers, shown, labels),
         pictures.best_dimensions(numbers, shown, labels, best),
-        pictures.spectrum_figure(every),
     ]
     report.sections.append(
-        Section("Pictures of 1 to 2,000", ["Choose a property from each figure's menu.", *figures])
+        Section(
+            "Pictures of 1 to 2,000",
+            ["Choose a property from each figure's menu.", *(subtitled(f, name) for f in figures)],
+        )
     )
 
 
 def _completion(report: Report, table: pd.DataFrame) -> None:
     report.tables["completion"], rows = table, table.set_index("evidence")
-    best = rows.loc["all together"]
-    report.opening.append(
+    best, heading = rows.loc["all together"], "Completing a sequence"
+    evidence = (
         f"Given ten terms of {best['n']:,.0f} held-out sequences, all the evidence together gets "
         f"the next one {quote(best)} of the time, and suffix lookup {quote(rows.loc[BASELINE])}: "
         f"a gain of {quote(best, 'gain', 'points')}."
     )
+    figure = ranking(
+        table.sort_values("value", ascending=False),
+        y=["evidence"],
+        title="Guessing the next term, from each kind of evidence",
+        unit="first guess right",
+        percent=True,
+    )
+    claim = f"The next term of a sequence is guessed {best['value']:.1%} of the time."
+    figure = subtitled(figure, "accuracy", f"n = {best['n']:,.0f}")
+    report.opening.append(Finding(claim, evidence, figure, heading))
     how = (
         "Lookup, differences and recurrences use the corpus or the terms alone. Only a trained "
         "language model adds evidence of its own."
     )
-    report.sections.append(
-        Section(
-            "Completing a sequence",
-            [how, Table("The first guess, and the first five", table, open=True)],
-        )
-    )
+    blocks = [how, Table("The first guess, and the first five", table)]
+    report.sections.append(Section(heading, blocks))
 
 
 def name_of(about: dict[str, Any]) -> str:
@@ -229,19 +240,28 @@ def compare(folders: Sequence[Path]) -> Report:
         x=["property"],
         y=["method"],
         value="balanced",
-        title="Balanced accuracy (0.5 is chance; for digit count, less)",
+        title="Probing each method's vectors for each property",
         unit="balanced accuracy",
         diverging=False,
     )
-    figure.update_traces(texttemplate="%{z:.2f}").update_layout(height=220 + 36 * len(runs))
+    figure.update_traces(texttemplate="%{z:.2f}").update_layout(height=260 + 36 * len(runs))
+    shared = every.dropna(subset="balanced").pivot_table("balanced", "method", "property")
+    means = shared.dropna(axis=1).mean(axis=1).sort_values(ascending=False)
+    scores = listed([f"{mean:.1%} for {name}" for name, mean in means.items()])
+    finding = Finding(
+        f"On average, probes read the most from {means.index[0]}.",
+        f"Over the {shared.dropna(axis=1).shape[1]} properties that every run was probed for, the "
+        f"mean balanced accuracy is {scores}. Chance is 50%, and less for digit count.",
+        figure,
+    )
     table = pd.DataFrame(rows)
     blocks = [
-        figure,
-        Table("Accuracy (R² for magnitude), time and completion", table, open=True),
+        Table("Accuracy (R² for magnitude), time and completion", table),
         Table("With intervals and controls", every[["method", *every.columns.drop("method")]]),
     ]
     return Report(
         "Methods against properties",
+        opening=[finding],
         sections=[Section("", blocks)],
         tables={"methods": table, "probes": every},
     )

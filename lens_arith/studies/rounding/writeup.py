@@ -3,30 +3,20 @@
 from typing import Any
 
 import pandas as pd
+import plotly.graph_objects as go
 
 from lens_arith.core.figure import CONTROLS
 from lens_arith.studies.report import Report, quote
 from lens_arith.studies.rounding.design import Design
 from lens_arith.viz.charts import heatmap, lines
-from lens_arith.viz.page import Section, Table
+from lens_arith.viz.figures import facts
+from lens_arith.viz.page import Finding, Section, Table
+from lens_arith.viz.style import subtitled
 
 _SETS = {"digits_paraphrase": "digits in new sentences", "words": "numbers as words"}
+_DIGITS = _SETS["digits_paraphrase"]
+_READABLE = 0.8
 _POOLS = {"mean": "mean of the number's tokens", "last": "last token of the number"}
-
-
-def _finding(model: str, rows: pd.DataFrame) -> str:
-    sentences = [f"{model}, probed at the {_POOLS[rows['pool'].iloc[0]]}."]
-    for row in rows.to_dict("records"):
-        beats = row["low"] > max(row[f"{name}_high"] for name in CONTROLS if name in row)
-        untrained = f", untrained {row['untrained']:.1%}" if "untrained" in row else ""
-        sentences.append(
-            f"On {_SETS[row['set']]} it is right {quote(row)} of the time at layer {row['layer']} "
-            f"(majority {row['baseline']:.1%}, shuffled labels {row['control']:.1%}{untrained})"
-            + ("." if beats else ", which is not clearly above those.")
-        )
-        if beats and row["exit_layer"] < row["layer"]:
-            sentences.append(f"Layer {row['exit_layer']} already gives {quote(row, 'exit')}.")
-    return " ".join(sentences)
 
 
 def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Report:
@@ -36,74 +26,142 @@ def write_up(design: Design, tables: dict[str, pd.DataFrame], about: str) -> Rep
     report = Report(
         f"Is the number within {design.near_threshold} of {target}?", about, tables=tables
     )
-    report.opening = [
-        _finding(str(m), rows) for m, rows in tables["summary"].groupby("model", sort=False)
-    ]
-    shown = {name: table.replace({"set": _SETS}) for name, table in tables.items()}
-    test = shown["layers"].query("split == 'test'").replace({"pool": _POOLS})
+    shown = {name: table.replace({"set": _SETS, "pool": _POOLS}) for name, table in tables.items()}
+    _accuracy(report, design, shown["summary"], shown["layers"])
+    _errors(report, shown["errors"])
+    _encodings(report, shown["encodings"])
+    return report
+
+
+def _captioned(figure: go.Figure, table: pd.DataFrame, metric: str) -> go.Figure:
+    models = table["model"].unique()
+    name = models[0] if len(models) == 1 else f"{len(models)} models"
+    return subtitled(
+        figure, *facts(table, {"model": {"name": name}, "settings": {"metric": metric}})
+    )
+
+
+def _beats(row: Any) -> bool:
+    return row["low"] > max(row[f"{name}_high"] for name in CONTROLS if name in row)
+
+
+def _reading(row: Any) -> str:
+    untrained = f", an untrained model {row['untrained']:.1%}" if "untrained" in row else ""
+    early = _beats(row) and row["exit_layer"] < row["layer"]
+    return (
+        f"In {row['model']}, a probe at the {row['pool']} is right {quote(row)} of the time at "
+        f"layer {row['layer']}. Shuffled labels give {row['control']:.1%}{untrained} and the "
+        f"majority class {row['baseline']:.1%}."
+    ) + (f" Layer {row['exit_layer']} already gives {quote(row, 'exit')}." if early else "")
+
+
+def _accuracy(report: Report, design: Design, summary: pd.DataFrame, layers: pd.DataFrame) -> None:
+    heading, test = "Accuracy by layer", layers.query("split == 'test'")
+    several = summary["model"].nunique() > 1
+    for name, own in summary.groupby("set", sort=False):
+        rows, curves = own.to_dict("records"), test[test["set"] == name]
+        count = sum(map(_beats, rows))
+        verdict = "beats its controls" if count else "does not clearly beat its controls"
+        among = f" in {count} of {len(rows)} models" if several and count else ""
+        figure = lines(
+            curves.rename(columns={"depth": "relative depth"}),
+            x=["relative depth" if several else "layer"],
+            series=["model"] if several else [],
+            facets=["pool"],
+            references={k: v for k, v in CONTROLS.items() if k in test},
+            title=f"Probing {name}, after fitting on digits",
+            unit="accuracy",
+            percent=True,
+        )
+        claim, evidence = f"On {name}, a probe {verdict}{among}.", " ".join(map(_reading, rows))
+        figure = _captioned(figure, curves, "accuracy")
+        report.opening.append(Finding(claim, evidence, figure, heading))
     how = (
         f"Probes ({design.solver}) on {design.site} are fitted on {design.train_n:,} sentences "
         f"with digits. Each test set has {design.val_n:,} sentences with other numbers: digits "
         "in new sentences, and words in the training sentences, which shows what transfers from "
         "digits to words. Pooling and layer are chosen on a third set of numbers. Layers count "
-        "from 0; bars are 95% intervals."
+        "from 0."
     )
-    by_layer = lines(
-        test.rename(columns={"depth": "relative depth"}),
-        x=["relative depth"],
-        series=["model"],
-        facets=["pool", "set"],
-        references={k: v for k, v in CONTROLS.items() if k in test},
-        title="Test accuracy by layer",
-        unit="accuracy",
-    )
-    blocks = [
-        how,
-        by_layer,
-        Table("At the chosen layer", shown["summary"]),
-        Table("Every layer", shown["layers"]),
-    ]
-    report.sections.append(Section("Accuracy by layer", blocks))
-    errors = [
-        lines(
+    tables = [Table("At the chosen layer", summary), Table("Every layer", layers)]
+    report.sections.append(Section(heading, [how, *tables]))
+
+
+def _errors(report: Report, errors: pd.DataFrame) -> None:
+    heading, figures = "Where it goes wrong", {}
+    for by, rows in errors.groupby("by", sort=False):
+        figure = lines(
             rows.rename(columns={"at": by}),
             x=[str(by)],
             series=["model"],
             facets=["set"],
-            title=f"Errors by {by}",
+            title=f"The probe's errors, by the {by} to the nearest target",
             unit="error rate",
             joined=False,
-        ).update_yaxes(rangemode="tozero")
-        for by, rows in shown["errors"].groupby("by", sort=False)
-    ]
+            percent=True,
+        )
+        figures[by] = _captioned(figure.update_yaxes(rangemode="tozero"), rows, "error rate")
+    digits = errors[(errors["by"] == "distance") & (errors["set"] == _DIGITS)]
+    sentences, worst = [], set()
+    for model, rows in digits.groupby("model", sort=False):
+        most, least = rows.loc[rows["value"].idxmax()], rows.loc[rows["value"].idxmin()]
+        # One distance of several was picked, so even intervals apart are only a sign.
+        worst.add(most["at"] if most["low"] > least["high"] else None)
+        sentences.append(
+            f"In {model}, the error rate on {_DIGITS} runs from {quote(least)} at distance "
+            f"{least['at']} to {quote(most)} at distance {most['at']}."
+            if most["value"] > least["value"]
+            else f"In {model}, the error rate on {_DIGITS} is {most['value']:.1%} at every distance."
+        )
+    claim = "The models differ in where their probes go wrong."
+    if len(worst) == 1:
+        claim = (
+            "No distance from the target is clearly harder than another."
+            if (at := worst.pop()) is None
+            else f"Errors are commonest at a distance of {at} from the target."
+        )
+    report.opening.append(Finding(claim, " ".join(sentences), figures["distance"], heading))
     how = (
         "At the chosen layer, by the distance to the nearest target, and by whether that lies "
         "down (-1) or up (1)."
     )
-    report.sections.append(
-        Section("Where it goes wrong", [how, *errors, Table("Errors", shown["errors"])])
-    )
-    maps = [
-        heatmap(
+    report.sections.append(Section(heading, [how, figures["direction"], Table("Errors", errors)]))
+
+
+def _encodings(report: Report, encodings: pd.DataFrame) -> None:
+    heading, maps = "How the number is held", []
+    for _, rows in encodings.groupby("model", sort=False):
+        figure = heatmap(
             rows.assign(value=rows["value"].clip(lower=0)),
             x=["layer"],
             y=["property"],
             facets=["set"],
-            title=str(model),
+            title="Probing each layer for properties of the number",
             unit="accuracy or R²",
             diverging=False,
-        ).update_coloraxes(cmin=0, cmax=1)
-        for model, rows in shown["encodings"].groupby("model", sort=False)
+        )
+        maps.append(_captioned(figure.update_coloraxes(cmin=0, cmax=1), rows, "accuracy or R²"))
+    first = encodings["model"].iloc[0]
+    own = encodings[(encodings["model"] == first) & (encodings["set"] == _DIGITS)]
+    best = own.sort_values("value", ascending=False, kind="stable").drop_duplicates("property")
+    good = (best["low"] > _READABLE).sum()
+    scores = [
+        f"{row['property']} has {row['metric']} {quote(row, style='.2f')} at layer {row['layer']}, "
+        f"against {row['control']:.2f} with shuffled labels"
+        for row in best.iloc[[0, -1]].to_dict("records")
     ]
+    claim = f"{good or 'None'} of the number's {len(best)} properties can be read well in {first}."
+    evidence = (
+        f"That means an accuracy or R² clearly above {_READABLE} at some layer, on {_DIGITS}. At "
+        f"the top, {scores[0]}. At the bottom, {scores[1]}."
+    )
+    report.opening.append(Finding(claim, evidence, maps[0], heading))
     how = (
         "Ridge probes read each digit (accuracy; chance is 0.1), n mod m as a point on a circle "
         "(R²) and the logarithm (R²). The maps show a negative R² as 0; the table has it as it "
         "is, with the controls."
     )
-    report.sections.append(
-        Section("How the number is held", [how, *maps, Table("Each probe", shown["encodings"])])
-    )
-    return report
+    report.sections.append(Section(heading, [how, *maps[1:], Table("Each probe", encodings)]))
 
 
 def original_shape(tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
