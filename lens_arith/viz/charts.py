@@ -151,7 +151,8 @@ def heatmap(
         )
         figure.add_trace(trace, **place)
         if "position" in x and len(xs) <= 40:  # A token that was skipped could not be guessed.
-            ticks = [re.sub(r"(?<=\S)[ _](?=\S)", "<br>", name) for name in xs]
+            gap = "<br>" if len(xs) * min(len(panels), 3) > 6 else " "
+            ticks = [re.sub(r"(?<=\S)[ _](?=\S)", gap, name) for name in xs]
             figure.update_xaxes(tickvals=list(xs), ticktext=ticks, autotickangles=[0, 90], **place)
     scale = {"colorscale": DIVERGING, "cmid": 0} if diverging else {"colorscale": SEQUENTIAL}
     bar = {

@@ -149,11 +149,10 @@ def _chart(table: pd.DataFrame, keys: list[str], figure: Figure, percent: bool) 
     if places == ["component"]:
         return ranking(table, y=places, series=others, **beside, **shared)
     # A map has no room for controls, so a few positions get a panel each.
-    if places == ["layer", "position"] and references and not others:
-        if table["position"].nunique() <= 4 and figure.value != "effect":
-            facets = ["position"]
-            table = table.assign(position="at " + table["position"])
-            return lines(table, x=["layer"], facets=facets, **beside, **shared)
+    few = set(keys) == {"layer", "position"} and table["position"].nunique() <= 4
+    if few and references and figure.value != "effect":
+        table = table.assign(position="at " + table["position"])
+        return lines(table, x=["layer"], facets=["position"], **beside, **shared)
     if len(places) > 1:
         return _map(table, places, others, figure, shared | {"references": references})
     x = places or others[-1:]

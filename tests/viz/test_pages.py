@@ -19,6 +19,14 @@ def test_attention_is_interactive_offline_and_shows_markup_as_text(tmp_path, bro
     page.locator(".attention").get_by_text("0.2", exact=True).click()
     page.get_by_text("0.2 Zoomed").wait_for()
     assert page.locator("code").inner_text() == f"1{MARKUP}2="
+    badge, thumbnail = (
+        page.locator(f".attention {n}").first.bounding_box() for n in ("h4", "canvas")
+    )
+    assert badge["y"] + badge["height"] <= thumbnail["y"] + 1
+    zoomed = "[...document.querySelectorAll('.attention canvas')].at(-1).clientWidth"
+    for width, size in (200, "< 200"), (1000, "> 400"):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.wait_for_function(f"{zoomed} {size}")
     assert MARKUP in page.locator(".tokens").inner_text()
     assert page.locator("b").count() == 0
 

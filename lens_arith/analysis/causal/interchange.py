@@ -78,7 +78,8 @@ def _sentence(result: Result) -> str:
         "share of answers",
         sentence=_sentence,
         diverging=False,
-        references=_BESIDE | {"control": "learned on shuffled answers", "untrained": CONTROLS["untrained"]},
+        references=_BESIDE
+        | {"control": "learned on shuffled answers", "untrained": CONTROLS["untrained"]},
     ),
     variable=_rules,
     output=_rules,

@@ -31,11 +31,12 @@ def measure(study: Study) -> None:
         scale=intervals.RIGHT_OR_WRONG,
         n=intervals.effective_size(trained["prompt"]),
     )
-    figures = listed([f"{quote(row)} at depth {row['depth']}" for row in table.to_dict("records")])
     claim = f"It gets {overall.value:.1%} of whole answers right"
     if len(beyond := each[each["prompt"].isin(deep)]):
+        depth = beyond["depth"].min()
         claim += (
-            f" below depth {beyond['depth'].min()}, and {beyond['value'].mean():.1%} from there"
+            f" with parentheses under {depth} deep, and {beyond['value'].mean():.1%} with "
+            "deeper ones"
         )
     if overall.value < _ABLE:
         study.metric = "log_prob"
@@ -50,12 +51,15 @@ def measure(study: Study) -> None:
         references={"commonest_answer": "always the commonest answer"},
         title="Whole answers right, by depth of parentheses",
         unit="accuracy",
+        legend="the model",
         joined=False,
         percent=True,
     ).update_yaxes(range=[-0.03, 1.03])
+    ends = table.iloc[sorted({0, len(table) - 1})].to_dict("records")
+    scores = listed([f"{quote(row)} at depth {row['depth']}" for row in ends])
     evidence = (
-        f"By depth of parentheses, that is {figures}. Always giving the commonest answer would get "
-        f"{commonest.max():.1%} at most."
+        f"Accuracy is {scores}. Always "
+        f"giving the commonest answer would get {commonest.max():.1%} at most."
     )
     report.opening.append(Finding(f"{claim}.", evidence, captioned(figure, result), _TITLE))
     how = (

@@ -69,6 +69,7 @@ def probes(study: Study) -> None:
             title=f"Probing {where} for depth",
             percent=True,
             unit="accuracy",
+            legend="probe",
             joined=result.keys == ["layer"],
         )
         if result.keys != ["layer"]:

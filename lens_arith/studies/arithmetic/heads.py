@@ -8,6 +8,7 @@ import pandas as pd
 from lens_arith.core import intervals
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Site
+from lens_arith.core.wording import metric_name
 from lens_arith.engine.metrics import scale_of
 from lens_arith.engine.selection import components_of, key_of
 from lens_arith.studies.arithmetic.data import Matched
@@ -21,7 +22,7 @@ from lens_arith.viz.style import subtitled
 _RANDOM_ORDERS = 4
 _RANDOM_SETS = 19
 _LONGEST = 6
-_SHOWN = 16
+_SHOWN = 8
 _CUMULATIVE_EXAMPLES = 300
 
 
@@ -88,7 +89,11 @@ def singly(study: Study) -> None:
         unit=study.unit,
         percent=study.metric == "accuracy",
     )
-    shown = "in the order picked" if len(sites) <= _SHOWN else f"the first {_SHOWN} picked"
+    shown = (
+        "in the order picked"
+        if len(sites) <= _SHOWN
+        else f"the first {_SHOWN} picked, of {len(sites)}"
+    )
     apart = subtitled(captioned(apart, report.results["heads_confirm_flat"]), shown)
     report.opening.append(Finding(*_verdict(study, confirm.iloc[order]), apart, heading))
     how = (
@@ -121,10 +126,10 @@ def _verdict(study: Study, ranked: pd.DataFrame) -> tuple[str, str]:
     first = (held or study.chosen)[0]
     row, names = rows[first], listed([name_of(site) for site in held])
     evidence = (
-        f"Of the {len(ranked)}, {_chosen(study)} stood out on one split, and "
-        f"{len(held) or 'none'} held up on another. Without {noun} {name_of(first)}, the score "
-        f"changes by {study.change(row, 'parenthesised')} with parentheses and by "
-        f"{study.change(row, 'flat')} without: a difference of {study.change(row, 'difference')}."
+        f"Ablating {noun} {name_of(first)} changes {metric_name(study.metric)} by "
+        f"{study.change(row, 'parenthesised')} with parentheses, and by "
+        f"{study.change(row, 'flat')} without. One set of examples picked {_chosen(study)}, and "
+        f"another confirmed {len(held) or 'none'} of them."
     )
     if not held:
         return f"No {noun} was shown to matter more with parentheses.", evidence
@@ -212,7 +217,7 @@ def at_unseen_depth(study: Study) -> None:
     )
     found = (
         f"At depth {depth}, ablating {_chosen(study)} "
-        f"changes the score by {study.change(effects['chosen'])}, against "
+        f"changes {metric_name(study.metric)} by {study.change(effects['chosen'])}, against "
         f"{study.change(effects['random'])} for random sets of that size. {verdict}: "
         f"{rivals} of {_RANDOM_SETS} random sets cost at least as much."
     )

@@ -23,7 +23,14 @@ from lens_arith.viz.page import Finding, Section, Table
 
 _PAIRS = 150
 _TITLE = "Where does a bracket's content travel?"
-_ROLES = ["before", "changed", "to close", "after", "equals"]
+_ROLES = {
+    "before": "earlier text",
+    "changed": "the operand",
+    "to close": "up to )",
+    "after": "later text",
+    "equals": "=",
+}
+"""Each span, and its name in the figure."""
 Pair = tuple[Example, Example]
 
 
@@ -71,16 +78,14 @@ def patching(study: Study) -> None:
     report = study.report
     blocks: list[object] = [
         "The model runs on a corrupted expression, with one activation taken from the clean "
-        "one. 0 is the corrupted run's preference between the two answers, and 1 the clean "
-        "run's. In the map of the stream, the operand is inside a bracket, and the columns are the "
-        "text before it, the operand, the rest of its bracket, the text after that, and the "
-        "equals sign."
+        "one. 0% is the corrupted run's preference between the two answers, and 100% the clean "
+        "run's. In the map of the stream, the changed operand is inside a bracket."
     ]
     runs = {
         "patch_stream": (
             "operand",
             "Patching the stream entering each layer, after changing an operand",
-            {"site": "resid_pre", "positions": _ROLES, "per_position": True},
+            {"site": "resid_pre", "positions": [*_ROLES], "per_position": True},
         ),
         "patch_heads_operand": (
             "operand",
@@ -120,7 +125,8 @@ def patching(study: Study) -> None:
             )
             blocks.append(Table("Raw logit differences", result.table))
             continue
-        figure = draw(result.table, result.keys, Figure(title, "share restored"), result.provenance)
+        shown = result.table.replace({"position": _ROLES})
+        figure = draw(shown, result.keys, Figure(title, "share restored"), result.provenance)
         if name == "patch_stream":
             report.opening.append(Finding(*_route(result.table), figure, _TITLE))
         else:
@@ -167,7 +173,7 @@ def attention_maps(study: Study) -> None:
     with warnings.catch_warnings(action="ignore", category=InputWarning):
         view = attention(study.model, example, heads=heads)
     how = (
-        f"The attention of {listed([name_of(s) for s in study.chosen])}. Each row is a token, "
-        "and shows what it draws on. Click a head to enlarge it."
+        f"The attention of {listed([f'{study.noun} {name_of(s)}' for s in study.chosen])}. Each "
+        "row is a token, and shows what it draws on. Click a head to enlarge it."
     )
     study.report.sections.append(Section(f"What do the chosen {study.noun}s look at?", [how, view]))

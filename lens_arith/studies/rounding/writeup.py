@@ -16,6 +16,7 @@ from lens_arith.viz.style import subtitled
 _SETS = {"digits_paraphrase": "digits in new sentences", "words": "numbers as words"}
 _DIGITS = _SETS["digits_paraphrase"]
 _READABLE = 0.8
+_DIRECTIONS = {-1: "down", 0: "on the target", 1: "up"}
 _POOLS = {"mean": "mean of the number's tokens", "last": "last token of the number"}
 
 
@@ -71,6 +72,7 @@ def _accuracy(report: Report, design: Design, summary: pd.DataFrame, layers: pd.
             references={k: v for k, v in CONTROLS.items() if k in test},
             title=f"Probing {name}, after fitting on digits",
             unit="accuracy",
+            legend="probe",
             percent=True,
         )
         claim, evidence = f"On {name}, a probe {verdict}{among}.", " ".join(map(_reading, rows))
@@ -90,8 +92,9 @@ def _accuracy(report: Report, design: Design, summary: pd.DataFrame, layers: pd.
 def _errors(report: Report, errors: pd.DataFrame) -> None:
     heading, figures = "Where it goes wrong", {}
     for by, rows in errors.groupby("by", sort=False):
+        at = rows["at"].map(_DIRECTIONS) if by == "direction" else rows["at"]
         figure = lines(
-            rows.rename(columns={"at": by}),
+            rows.assign(**{str(by): at}),
             x=[str(by)],
             series=["model"],
             facets=["set"],
@@ -111,7 +114,7 @@ def _errors(report: Report, errors: pd.DataFrame) -> None:
             f"In {model}, the error rate on {_DIGITS} runs from {quote(least)} at distance "
             f"{least['at']} to {quote(most)} at distance {most['at']}."
             if most["value"] > least["value"]
-            else f"In {model}, the error rate on {_DIGITS} is {most['value']:.1%} at every distance."
+            else f"In {model}, errors on {_DIGITS} are {most['value']:.1%} at every distance."
         )
     claim = "The models differ in where their probes go wrong."
     if len(worst) == 1:
@@ -123,7 +126,7 @@ def _errors(report: Report, errors: pd.DataFrame) -> None:
     report.opening.append(Finding(claim, " ".join(sentences), figures["distance"], heading))
     how = (
         "At the chosen layer, by the distance to the nearest target, and by whether that lies "
-        "down (-1) or up (1)."
+        "down or up."
     )
     report.sections.append(Section(heading, [how, figures["direction"], Table("Errors", errors)]))
 
