@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint notebooks findings sizes sizes-10m install
+.PHONY: demo test lint docs notebooks findings sizes sizes-10m install
 
 demo: install
 	$(BIN)/lens-arith demo --out runs/demo
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# Open build/site/index.html. A broken link or an unknown name fails the build.
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 notebooks: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[notebooks]"

@@ -1,0 +1,39 @@
+"""A MkDocs hook that gives the site what lies outside docs/.
+
+The pages are written to be read in the repository too, so their links follow its folders.
+"""
+
+import re
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+
+ROOT = Path(__file__).parent.parent
+_LINK = re.compile(r"(?<=\]\()(?!\w+:|#)[^)#]+")
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    """Add the README and each file of the repository that a page links to."""
+    docs = Path(config.docs_dir)
+    pages = {file.src_uri: (file.content_string, docs) for file in files.documentation_pages()}
+    pages["index.md"] = (ROOT / "README.md").read_text(encoding="utf-8"), ROOT
+
+    def in_site(target: Path) -> str:
+        if target.is_relative_to(docs):
+            return target.relative_to(docs).as_posix()
+        if target == ROOT / "README.md":
+            return "index.md"
+        name = target.relative_to(ROOT).as_posix()
+        if target.is_file() and name not in files.src_uris:
+            files.append(File.generated(config, name, abs_src_path=str(target)))
+        return name
+
+    for name, (text, folder) in pages.items():
+        page = files.get_file_from_path(name)
+        moved = _LINK.sub(lambda link, folder=folder: in_site((folder / link[0]).resolve()), text)
+        if page is None:
+            files.append(File.generated(config, name, content=moved))
+        else:
+            page.content_string = moved
+    return files
