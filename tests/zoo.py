@@ -32,6 +32,24 @@ _VISION = {
     "image_size": 8,
     "patch_size": 4,
 }
+_FULL = _WIDE | {"num_key_value_heads": 2}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 8}
+# Its delta nets have more heads than its attention, and of another size.
+_HYBRID = _GROUPED | {
+    "head_dim": 8,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_GEMMA4 = _GROUPED | {
+    "sliding_window": 4,
+    "global_head_dim": 16,
+    "vocab_size_per_layer_input": len(VOCAB),
+    "final_logit_softcapping": 3.0,
+}
 CONFIGS = {
     "gpt2": lambda: hf.GPT2Config(**_PLAIN, n_inner=10, scale_attn_by_inverse_layer_idx=True),
     "gptj": lambda: hf.GPTJConfig(**_PLAIN, n_inner=10, rotary_dim=4),
@@ -57,6 +75,79 @@ CONFIGS = {
         **_SIZE, state_size=4, num_heads=4, head_dim=12, n_groups=2, chunk_size=4
     ),
     "dream": lambda: hf.Qwen2Config(**_WIDE, num_key_value_heads=2),
+    "mistral": lambda: hf.MistralConfig(**_GROUPED, sliding_window=4),
+    "ministral3": lambda: hf.Ministral3Config(
+        **_GROUPED,
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 100.0,
+            "factor": 16.0,
+            "original_max_position_embeddings": 4,
+            "llama_4_scaling_beta": 0.5,
+        },
+    ),
+    "mixtral": lambda: hf.MixtralConfig(**_GROUPED | _LOCAL_EXPERTS),
+    "gemma": lambda: hf.GemmaConfig(**_GROUPED),
+    "smollm3": lambda: hf.SmolLM3Config(**_FULL, no_rope_layers=[1, 0, 1]),
+    "phi3": lambda: hf.Phi3Config(**_FULL, sliding_window=4),
+    "olmo2": lambda: hf.Olmo2Config(**_FULL),
+    "olmo3": lambda: hf.Olmo3Config(**_FULL, **_WINDOWED),
+    "granite": lambda: hf.GraniteConfig(
+        **_FULL,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.6,
+        attention_multiplier=0.3,
+        logits_scaling=1.5,
+    ),
+    "cohere": lambda: hf.CohereConfig(**_FULL, logit_scale=0.7, use_qk_norm=True),
+    "falcon_mamba": lambda: hf.FalconMambaConfig(**_SIZE, state_size=4),
+    "qwen3_moe": lambda: hf.Qwen3MoeConfig(**_GROUPED, **_EXPERTS, mlp_only_layers=[0]),
+    "gpt_oss": lambda: hf.GptOssConfig(
+        **_GROUPED | _LOCAL_EXPERTS,
+        **_WINDOWED,
+        rope_parameters={"rope_type": "default", "rope_theta": 100.0},
+    ),
+    "qwen3_5_text": lambda: hf.Qwen3_5TextConfig(**_HYBRID),
+    "qwen3_5_moe_text": lambda: hf.Qwen3_5MoeTextConfig(
+        **_HYBRID | {"layer_types": ["full_attention", "linear_attention", "full_attention"]},
+        **_EXPERTS,
+        shared_expert_intermediate_size=7,
+    ),
+    # As the small ones: inputs for each layer, and a last layer on borrowed keys and values.
+    "gemma4_text": lambda: hf.Gemma4TextConfig(
+        **_GEMMA4 | {"num_hidden_layers": 4},
+        layer_types=["full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+        hidden_size_per_layer_input=4,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+    ),
+    # As the large ones: keys for values, and experts beside the MLP.
+    "gemma4_text-experts": lambda: hf.Gemma4TextConfig(
+        **_GEMMA4,
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=2,
+        enable_moe_block=True,
+        num_experts=5,
+        top_k_experts=2,
+        moe_intermediate_size=8,
+    ),
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+_QWEN_VISION |= {"out_hidden_size": 24, "patch_size": 2, "num_position_embeddings": 4}
+# Published models that also see images. Their text models are those above.
+WITH_VISION = {
+    "mistral3": lambda: hf.Mistral3Config(
+        text_config=CONFIGS["ministral3"](), vision_config=_VISION | {"model_type": "pixtral"}
+    ),
+    "qwen3_5": lambda: hf.Qwen3_5Config(
+        text_config=CONFIGS["qwen3_5_text"]().to_dict(), vision_config=_QWEN_VISION
+    ),
+    "qwen3_5_moe": lambda: hf.Qwen3_5MoeConfig(
+        text_config=CONFIGS["qwen3_5_moe_text"]().to_dict(), vision_config=_QWEN_VISION
+    ),
+    "gemma4": lambda: hf.Gemma4Config(text_config=CONFIGS["gemma4_text"]()),
 }
 NATIVE = {
     "native": {},
@@ -99,13 +190,17 @@ def _shaken(model):
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.2 * torch.randn(weight.shape, generator=generator))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.fill_(0.8)
     return model.eval()
 
 
 def raw(name):
     torch.manual_seed(0)
     auto = {"bert": hf.AutoModelForMaskedLM}.get(name, hf.AutoModelForCausalLM)
-    return _shaken(auto.from_config(CONFIGS[name](), attn_implementation="eager"))
+    auto = hf.AutoModelForImageTextToText if name in WITH_VISION else auto
+    return _shaken(auto.from_config((CONFIGS | WITH_VISION)[name](), attn_implementation="eager"))
 
 
 def stock(**changes):

@@ -72,6 +72,10 @@ def stream(
                 runner.run(batch.tokens[:1, :offset], stop=stop, record=record)
             hooks, past = {name: picker(name) for name in names}, Past(record, offset)
             runner.run(batch.tokens[:, offset:], hooks, past=past if offset else None, stop=stop)
+        if len({seen[name].shape for name in names}) > 1:
+            raise InputError(
+                f"{kind!r} has different sizes in these layers. Choose layers= of one size."
+            )
         picked = torch.stack([seen[name] for name in names], 1).float().cpu()
         sources = [batch.rows[owner] for owner in owners.tolist()]
         if kind == "pattern":

@@ -7,6 +7,7 @@ import torch
 
 from lens_arith.core.errors import InputError
 from lens_arith.engine.batches import Batch, Row, batched
+from lens_arith.models.memory import free_memory
 from lens_arith.models.runner import Runner
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Budget:
         if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
             raise InputError(f"batch_size must be a whole number above 0, got {batch_size!r}.")
         device, length = runner.device, max(len(row.ids) for row in rows)
-        memory = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_BYTES
+        memory = free_memory(device) // 2 if device.type == "cuda" else _CPU_BYTES
         # Kept for each layer: the stream, the heads' outputs, the past, and each site's donors.
         kept = 3 * runner.d_model + sum(runner.width(kind, length) for kind in set(kinds))
         working = floats + 12 * runner.d_model + 3 * runner.width("past", length)

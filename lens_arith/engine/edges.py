@@ -62,7 +62,8 @@ class Edges(Units):
             for port in runner.ports(layer):
                 self._add(port, layer, before if port.stream == "resid_pre" else len(self.senders))
                 if (kind := _WRITES.get(port.kind)) == "head":
-                    self.senders += [Site(kind, layer, head=h) for h in range(runner.units[kind])]
+                    heads = range(runner.count(kind, layer))
+                    self.senders += [Site(kind, layer, head=head) for head in heads]
                 elif kind:
                     self.senders.append(Site(kind, layer))
         last = runner.layout("resid_post").name(runner.n_layers - 1)
@@ -79,7 +80,8 @@ class Edges(Units):
     def _add(self, port: Port, layer: int, senders: int) -> None:
         own: list[Site | str] = ["logits"]
         if port.kind in ("q", "k", "v"):
-            own = [Site(port.kind, layer, head=h) for h in range(self.runner.units[port.kind])]
+            heads = range(self.runner.count(port.kind, layer))
+            own = [Site(port.kind, layer, head=head) for head in heads]
         elif port.kind in _WRITES:
             own = [Site(_WRITES[port.kind], layer)]
         edges = slice(self.parts, self.parts + len(own) * senders)

@@ -21,6 +21,11 @@ SENDERS = ("head", "attn_out", "mlp_out", "mixer_out")
 
 def held_hooks(runner: Runner, cells: Sequence[Cell]) -> dict[str, Site]:
     """The hooks at which every component's output is held still, so that only direct paths act."""
+    if not runner.holdable:
+        raise InputError(
+            f"{runner.model.cfg.model_name} has no direct paths: a part of each block that has no "
+            "site also writes to the stream."
+        )
     sites = [target.site for cell in cells for target in cell]
     kinds = {site.kind for site in sites if (site.kind, site.layer) != ("resid_pre", 0)}
     if not kinds <= set(SENDERS):

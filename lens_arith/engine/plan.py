@@ -9,7 +9,16 @@ from lens_arith.engine.cells import Editor, Write
 from lens_arith.models.runner import Runner
 
 Entry = Literal["resid_pre", "head", "resid_post"]
-_AFTER_HEADS = {"head", "attn_out", "resid_mid", "neuron", "mlp_out", "mixer_out", "resid_post"}
+_AFTER_HEADS = {
+    "head",
+    "attn_out",
+    "mixer_out",
+    "resid_mid",
+    "router",
+    "neuron",
+    "mlp_out",
+    "resid_post",
+}
 # Edits here reach later positions within their own block.
 _SPREADING = {"resid_pre", "k", "v", "conv", "ssm_state"}
 # A pass with fewer tokens spends its time reading weights, so it takes in further cells even if

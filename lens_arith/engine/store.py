@@ -49,7 +49,9 @@ def features(
         else:
             found = iter([(slice(0, len(own := whole[f"{name}.{site.layer}"])), own)])
         for place, x in found:
-            units = x.reshape(len(x), 1 if site.unit is None else runner.units[kind], -1)
+            units = x.reshape(
+                len(x), 1 if site.unit is None else runner.count(kind, site.layer), -1
+            )
             yield place, units[:, site.unit or 0]
 
     return {site: partial(chunks, site) for site in sites}

@@ -42,5 +42,5 @@ def written(
         ]
         for i, tokens in zip(live, likeliest(rows, theirs), strict=True):
             found[i].append(tokens[-1])
-        live = [i for i in live if found[i][-1] != runner.codec.eos]
+        live = [i for i in live if found[i][-1] not in runner.stops]
     return found

@@ -1,14 +1,21 @@
 """TransformerLens's text and hook methods, made to refuse what they would let pass silently."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
+from transformer_lens.utilities import Slice
 
-from lens_arith.core.errors import InputError, quoted, unknown
+from lens_arith.core.errors import InputError, check_choice, quoted, unknown, warn
+from lens_arith.models.loans import borrowing, loan_of
 from lens_arith.models.text import Codec
+
+Tokens = Int[Tensor, "batch pos"]
+Real = Bool[Tensor, "batch pos"]
+"""Which positions are not padding."""
 
 
 class Strict:
@@ -28,20 +35,109 @@ class Strict:
         truncate: bool = False,
     ) -> Int[Tensor, "batch pos"]:
         """Text in the model's format, as tokens. A long text is cut only on request."""
+        side = self._side(padding_side)
+        tokens, real = self._tokenize(input, prepend_bos, side, truncate)
+        if self._must_mask(side) and not torch.equal(
+            self._unpadded(tokens, side, prepend_bos), real
+        ):
+            warn(
+                "The padding of these tokens cannot be told from their text. Give the model the "
+                "texts themselves, or an attention_mask."
+            )
+        return tokens.to(next(self.parameters()).device) if move_to_device else tokens
+
+    def _side(self, padding_side: str | None) -> str:
+        side = padding_side or self.codec.tokenizer.padding_side
+        check_choice("padding_side", side, ("left", "right"))
+        return side
+
+    def _must_mask(self, side: str) -> bool:
+        return side == "left" or self.cfg.attention_dir != "causal"
+
+    def _tokenize(
+        self, input: Any, prepend_bos: bool | None, side: str, truncate: bool = False
+    ) -> tuple[Tokens, Real]:
         codec, rows = self.codec, []
         prompts = [input] if isinstance(input, str) else list(input)
         pieces = codec.split([codec.text(prompt)[0] for prompt in prompts])
         for prompt, (ids, _) in zip(prompts, pieces, strict=True):
-            ids = ids if prepend_bos is False else codec.opening_for(ids) + ids
+            ids = codec.start_for(ids, prepend_bos) + ids
             if self.cfg.attention_dir != "causal":
                 ids = ids + codec.closing
             if len(ids) > self.cfg.n_ctx and not truncate:
                 raise too_long(prompt, len(ids), self.cfg.n_ctx)
             rows.append(torch.tensor(ids[: self.cfg.n_ctx], dtype=torch.long))
         self.check_prompts(prompts)
-        side = padding_side or codec.tokenizer.padding_side
-        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, codec.pad, padding_side=side)
-        return tokens.to(next(self.parameters()).device) if move_to_device else tokens
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, -1, padding_side=side)
+        return tokens.where(tokens >= 0, codec.pad), tokens >= 0
+
+    def _unpadded(self, tokens: Tokens, side: str, prepend_bos: bool | None) -> Real:
+        """Padding is the run of pad tokens at one side, less a start token in it."""
+        codec = self.codec
+        start = [] if prepend_bos is False else codec.start_for([], prepend_bos)
+        # With no special token to pad with, only a start token shows where padding ends.
+        special = codec.pad in (codec.tokenizer.pad_token_id, codec.tokenizer.eos_token_id)
+        if not special and not (side == "left" and start):
+            return torch.ones_like(tokens, dtype=torch.bool)
+        text = tokens != codec.pad
+        if side == "left" and start == [codec.pad]:
+            text[:, :-1] |= text[:, 1:].clone()
+        text |= ~text.any(1, keepdim=True)
+        return text.cumsum(1) > 0 if side == "left" else text.flip(1).cumsum(1).flip(1) > 0
+
+    def _inputs(
+        self, input: Any, prepend_bos: bool | None, padding_side: str | None, attention_mask: Any
+    ) -> tuple[Tokens, Real]:
+        """What `forward` was given: a text, texts, or token ids in a tensor, an array or lists."""
+        side, device = self._side(padding_side), next(self.parameters()).device
+        listed = isinstance(input, list | tuple) and input and isinstance(input[0], str)
+        if isinstance(input, str) or listed:
+            tokens, real = self._tokenize(input, prepend_bos, side)
+        else:
+            tokens = self._ids(input)
+            real = self._unpadded(tokens, side, prepend_bos)
+            if not self._must_mask(side) and self.codec.pad != self.codec.tokenizer.pad_token_id:
+                real = torch.ones_like(real)  # An end token there is text as likely as padding.
+            if prepend_bos and any(
+                self.codec.start_for(row[own].tolist(), True)
+                for row, own in zip(tokens, real, strict=True)
+            ):
+                raise InputError("prepend_bos=True is for text. Put the start token among the ids.")
+        if not 0 < tokens.shape[1] <= self.cfg.n_ctx:
+            raise InputError(
+                f"Expected from 1 token up to the context of {self.cfg.n_ctx}, "
+                f"got {tokens.shape[1]}."
+            )
+        if attention_mask is not None:
+            real = mask_for(attention_mask, tokens.shape)
+        return tokens.to(device), real.to(device)
+
+    def _ids(self, input: Any) -> Tokens:
+        try:
+            tokens = torch.atleast_2d(torch.as_tensor(input))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"Expected texts, or rows of token ids of one length: {error}"
+            ) from None
+        if tokens.ndim > 2 or tokens.is_floating_point() or tokens.dtype == torch.bool:
+            raise InputError(
+                f"Expected token ids of [batch, pos], got {tokens.dtype} {list(tokens.shape)}."
+            )
+        if ((tokens < 0) | (tokens >= self.cfg.d_vocab)).any():
+            raise InputError(f"Token ids must be from 0 to {self.cfg.d_vocab - 1}.")
+        return tokens.long()
+
+    def _check_call(self, return_type: Any, loss_per_token: bool, start: Any, stop: Any) -> None:
+        if return_type is not None:
+            check_choice("return_type", return_type, ("logits", "loss", "both"))
+        has_loss, count = return_type in ("loss", "both"), self.cfg.n_layers
+        if loss_per_token and not has_loss:
+            raise InputError('loss_per_token needs return_type="loss" or "both".')
+        if stop is not None and has_loss:
+            raise InputError("stop_at_layer gives the residual stream there, so there is no loss.")
+        for name, layer in ("start_at_layer", start), ("stop_at_layer", stop):
+            if layer is not None and not -count <= layer <= count:
+                raise InputError(f"{name}={layer} is out of range: there are {count} layers.")
 
     def to_str_tokens(
         self, input: Any, prepend_bos: bool | None = None, padding_side: str | None = None
@@ -74,15 +170,89 @@ class Strict:
         self._check_hook_names(name)
         super().add_hook(name, *args, **kwargs)  # type: ignore[misc]
 
-    def get_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def get_caching_hooks(
+        self,
+        names_filter: Any = None,
+        incl_bwd: bool = False,
+        device: Any = None,
+        remove_batch_dim: bool = False,
+        cache: dict[str, Tensor] | None = None,
+        pos_slice: Any = None,
+    ) -> Any:
+        """TransformerLens's own slice the heads of `hook_rot_q`, and keep only the first row."""
         if isinstance(names_filter, tuple | set):
             names_filter = list(names_filter)
         self._check_hook_names(names_filter)
-        return super().get_caching_hooks(names_filter, *args, **kwargs)  # type: ignore[misc]
+        cache = {} if cache is None else cache
+        names = [n for n, _ in super().get_caching_hooks(names_filter)[1]]  # type: ignore[misc]
+
+        def save(suffix: str, tensor: Tensor, hook: Any) -> None:
+            cache[hook.name + suffix] = as_cached(
+                hook.name, tensor, device, remove_batch_dim, pos_slice
+            )
+
+        backward = [(name, partial(save, "_grad")) for name in names if incl_bwd]
+        return cache, [(name, partial(save, "")) for name in names], backward
+
+    def run_with_cache(self, *args: Any, **options: Any) -> Any:
+        if options.get("incl_bwd") and "loss" not in (
+            options.get("return_type"),
+            *map(str, args[1:2]),
+        ):
+            raise InputError('incl_bwd needs one number to differentiate: add return_type="loss".')
+        return super().run_with_cache(*args, **options)  # type: ignore[misc]
 
     def add_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._check_hook_names(names_filter)
         return super().add_caching_hooks(names_filter, *args, **kwargs)  # type: ignore[misc]
+
+
+class StrictTransformer(Strict):
+    """Mixed in ahead of `HookedTransformer`, which has the rest of `Habits` already."""
+
+    modules: Any
+
+    @borrowing
+    def forward(self, input: Any, *args: Any, **options: Any) -> Any:
+        loan_of(self).run_eagerly(self.modules())
+        start, kind = options.get("start_at_layer"), options.get("return_type", "logits")
+        if len(args) == 1:
+            kind = args[0]
+        if len(args) <= 1:
+            per_token, stop = options.get("loss_per_token", False), options.get("stop_at_layer")
+            self._check_call(kind, per_token, start, stop)
+        if len(args) <= 1 and start is None and options.get("past_kv_cache") is None:
+            side, given = (
+                self._side(options.pop("padding_side", None)),
+                options.get("attention_mask"),
+            )
+            input, real = self._inputs(input, options.pop("prepend_bos", None), side, given)
+            matters = self._must_mask(side) or given is not None or kind in ("loss", "both")
+            # Given no mask, TransformerLens makes its own for a tokenizer that pads on the left.
+            if (matters and not real.all()) or self.codec.tokenizer.padding_side == "left":
+                options["attention_mask"] = real.long()
+            else:
+                options.pop("attention_mask", None)
+        return super().forward(input, *args, **options)  # type: ignore[misc]
+
+
+def mask_for(attention_mask: Any, shape: Sequence[int]) -> Real:
+    real = torch.atleast_2d(torch.as_tensor(attention_mask)).bool()
+    if real.shape != shape:
+        raise InputError(f"attention_mask has shape {list(real.shape)}, not {list(shape)}.")
+    return real
+
+
+def as_cached(name: str, value: Tensor, device: Any, unbatched: bool, pos_slice: Any) -> Tensor:
+    """An activation under the options of `run_with_cache`."""
+    value = value.detach()
+    if "_norm.hook_" in name:  # TransformerLens's norms of q and k have no axis of positions.
+        return value.to(device)
+    axis = 2 if name.endswith(("hook_pattern", "hook_attn_scores")) else 1
+    value = Slice.unwrap(pos_slice).apply(value, dim=axis).to(device)
+    if unbatched and len(value) > 1:
+        raise InputError(f"remove_batch_dim needs a batch of one, and this has {len(value)} rows.")
+    return value[0] if unbatched else value
 
 
 def too_long(prompt: str, length: int, context: int) -> InputError:

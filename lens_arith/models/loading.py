@@ -16,13 +16,15 @@ from lens_arith.core import arguments
 from lens_arith.core.errors import InputError, checked_path, unknown, warn
 from lens_arith.core.sites import layout_in
 from lens_arith.core.storage import PathLike, asset
-from lens_arith.models.adapters.adapter import Adapter, sites_of
+from lens_arith.models.adapters.adapter import Adapter
+from lens_arith.models.adapters.checks import Reference, verify
 from lens_arith.models.adapters.families import Family, family_of
+from lens_arith.models.adapters.holders import is_bridge, taken_out, uncompiled
 from lens_arith.models.adapters.hub import HubModel
-from lens_arith.models.adapters.runner import AdapterRunner, verify
+from lens_arith.models.adapters.runner import AdapterRunner
 from lens_arith.models.adapters.small_mamba import SmallMamba
 from lens_arith.models.checkpoints import INDEX, Checkpoint
-from lens_arith.models.interface import Strict
+from lens_arith.models.interface import Strict, StrictTransformer
 from lens_arith.models.loans import Borrowable
 from lens_arith.models.lstm import Lstm, LstmRunner
 from lens_arith.models.native import NativeTransformer
@@ -105,12 +107,14 @@ def _text_options(**given: Any) -> dict[str, Any]:
     }
 
 
+@torch.inference_mode(False)  # Weights made in that mode could never pass a gradient.
 def load(
     source: PathLike,
     *,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
+    bos: str | None = None,
     eos: str | None = None,
     spacing: str | None = None,
     chat: bool = False,
@@ -122,9 +126,11 @@ def load(
         source: A shipped model such as "pilot" or "pilot-mamba", a checkpoint's folder, a `.pt`
             file of the step-free study, a transformers folder, or a hub id such as "gpt2".
         device: Where to put it, such as "cpu" or "cuda:1". The default is CUDA if there is one.
-        dtype: "float32", "float16", "bfloat16" or a torch dtype. The default is float32, but on
-            CUDA a transformers model keeps the dtype that it was saved in.
+        dtype: "float32", "float16", "bfloat16" or a torch dtype. The default is float32. A
+            model too large for its GPU in float32 gets half precision, with a warning.
         revision: A hub model's branch, tag or commit.
+        bos: A start token that the tokenizer does not add itself, as text, such as GPT-2's
+            "<|endoftext|>".
         eos: An end token to score after each answer, as text. Checkpoints know their own.
         spacing: The operators that get a space on each side: "+" writes `1+2` as `1 + 2`, for a
             model that was trained so.
@@ -140,12 +146,12 @@ def load(
         >>> la.generate(model, ["(3+4)*5="])
         ['35']
     """
-    options = _text_options(eos=eos, spacing=spacing, chat=chat, thinking=thinking)
+    options = _text_options(bos=bos, eos=eos, spacing=spacing, chat=chat, thinking=thinking)
     if not options.get("chat"):  # The default must not count as a change to a checkpoint's format.
         options.pop("chat", None)
     place, precision, found = pick_device(device), pick_dtype(dtype), locate(source, revision)
     if isinstance(found, HubModel):
-        hf, tokenizer = found.load(place, precision or found.dtype_on(place))
+        hf, tokenizer = found.load(place, precision)
         return _adapt(hf, tokenizer, found.family, TextFormat.parse(options))
     if found.is_file():
         model = load_step_free(found)
@@ -162,7 +168,7 @@ def check_loadable(source: str, site: str, **options: Any) -> None:
     """Raise what `load` would, and if the site is missing, without fetching large weights."""
     found, place = locate(source, options.get("revision")), pick_device(options.get("device"))
     if isinstance(found, HubModel):
-        layout_in(sites_of(found.family, found.config), site, source)
+        layout_in(found.sites(), site, source)
         found.check_fits(place, pick_dtype(options.get("dtype")) or found.dtype_on(place))
     else:
         runner_for(load(source, **options)).layout(site)
@@ -174,6 +180,7 @@ def place_model(model: Any, device: torch.device, dtype: torch.dtype | None = No
     return model.to(dtype, **quiet) if dtype else model
 
 
+@torch.inference_mode(False)
 def wrap(
     model: Any,
     tokenizer: Any = None,
@@ -188,8 +195,11 @@ def wrap(
 ) -> Any:
     """Give a transformers model hook points, or a `HookedTransformer` a vocabulary.
 
+    A transformers model is run on a short input, and refused if its logits would change.
+
     Args:
-        model: A transformers model or a `HookedTransformer`, in memory. It is not changed.
+        model: A transformers model, a `PeftModel`, a `TransformerBridge` or a `HookedTransformer`,
+            compiled or not. It is not changed.
         tokenizer: A fast transformers tokenizer. The default is the model's own, if it has one.
         vocab: In place of a tokenizer, each token's text, in the order of the ids. Prompts are cut
             into the longest tokens that fit. A string stands for its characters.
@@ -213,11 +223,17 @@ def wrap(
         torch.Size([1, 2, 5, 5])
     """
     options = _text_options(bos=bos, eos=eos, spacing=spacing, chat=chat, thinking=thinking)
-    model, format = unwrap(model), TextFormat.parse(options)
+    given, format = unwrap(model), TextFormat.parse(options)
+    model, reference = taken_out(given)
+    if is_bridge(bridge := uncompiled(given)) and tokenizer is None and vocab is None:
+        tokenizer = bridge.tokenizer
+        if tokenizer is not None and bridge.cfg.default_prepend_bos and not format.chat:
+            format = format.but(bos=format.bos or tokenizer.bos_token)
     family = None if family is None else arguments.text("family", family)
     if not isinstance(model, HookedTransformer | transformers.PreTrainedModel):
         raise InputError(
-            f"Expected a transformers model or a HookedTransformer, got a {type(model).__name__}."
+            "Expected a transformers model, a PeftModel, a TransformerBridge or a "
+            f"HookedTransformer, got a {type(model).__name__}."
         )
     if vocab is not None:
         if tokenizer is not None:
@@ -234,7 +250,10 @@ def wrap(
         advice = "A list of tokens goes in vocab=."
         raise arguments.refused("tokenizer", "a transformers tokenizer", tokenizer, advice)
     if isinstance(model, transformers.PreTrainedModel):
-        return _adapt(model, tokenizer, family_of(family or model.config.model_type), format)
+        row = family_of(family or model.config.model_type)
+        adapter = _adapt(model, tokenizer, row, format, reference)
+        vars(adapter)["_unwrapped"] = given  # Not as a submodule: its weights would be there twice.
+        return adapter
     if family is not None:
         raise InputError("family= is for transformers models.")
     if tokenizer is model.tokenizer and format.bos is None and not format.chat:
@@ -244,21 +263,36 @@ def wrap(
     view = copy.copy(model)
     if not isinstance(view, Strict):
         view.__class__ = _strict(model.__class__)
-    vars(view).update(tokenizer=tokenizer, _unwrapped=model)
+    vars(view).update(tokenizer=tokenizer, _unwrapped=given)
     view.codec = Codec(tokenizer, format, own_specials=False)
     return view
 
 
+class _View(StrictTransformer, Borrowable):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """pickle cannot find a class that was made at run time, so it makes it again."""
+        return _blank_view, (type(self).__bases__[-1],), self.__getstate__()
+
+
 @cache
 def _strict(cls: type) -> type:
-    return type(cls.__name__, (Strict, Borrowable, cls), {"__module__": __name__})
+    return type(cls.__name__, (_View, cls), {"__module__": __name__})
 
 
-def _adapt(model: Any, tokenizer: Any, family: Family, format: TextFormat) -> Adapter:
+def _blank_view(cls: type) -> Any:
+    return object.__new__(_strict(cls))
+
+
+def _adapt(
+    model: Any,
+    tokenizer: Any,
+    family: Family,
+    format: TextFormat,
+    reference: Reference | None = None,
+) -> Adapter:
     codec = Codec(tokenizer, format, mask=getattr(model.config, "mask_token_id", None))
     adapter = Adapter(model, codec, family)
-    if not family.verified:
-        verify(adapter)
+    verify(adapter, reference)
     return adapter
 
 
@@ -269,8 +303,8 @@ def unwrap(model: Any) -> Any:
         model: What `wrap` or `load` returned.
 
     Returns:
-        The transformers model or `HookedTransformer` that was wrapped, as it was. A model that
-        wraps nothing is returned itself.
+        What was wrapped, as it was: for a loaded one, its transformers model. A model that wraps
+        nothing is returned itself.
 
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -278,7 +312,7 @@ def unwrap(model: Any) -> Any:
         >>> la.unwrap(la.wrap(gpt2, vocab=list("0123456789+="))) is gpt2
         True
     """
-    return model.hf_model if isinstance(model, Adapter) else getattr(model, "_unwrapped", model)
+    return getattr(model, "_unwrapped", model.hf_model if isinstance(model, Adapter) else model)
 
 
 def task_of(model: Any) -> dict[str, Any]:
@@ -290,6 +324,8 @@ def task_of(model: Any) -> dict[str, Any]:
 
 
 def runner_for(model: Any) -> Runner:
+    if is_bridge(model := uncompiled(model)):
+        model = wrap(model)
     if isinstance(model, Adapter):
         return AdapterRunner(model)
     if isinstance(model, Lstm):

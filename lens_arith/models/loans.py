@@ -68,8 +68,11 @@ class Loan:
     def replace(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
         self.set(owner, name, _in_this_thread(method))
 
-    def before(self, module: nn.Module, hook: Callable[..., Any]) -> None:
-        self._put(module._forward_pre_hooks, next(_HOOK_IDS), _in_this_thread(hook))
+    def before(self, module: nn.Module, hook: Callable[..., Any], *, first: bool = False) -> None:
+        table: Any = module._forward_pre_hooks
+        self._put(table, key := next(_HOOK_IDS), _in_this_thread(hook))
+        if first:
+            table.move_to_end(key, last=False)
 
     def after(self, module: nn.Module, hook: Callable[..., Any]) -> None:
         self._put(module._forward_hooks, next(_HOOK_IDS), _in_this_thread(hook))
@@ -78,6 +81,17 @@ class Loan:
         for module in modules:
             if module.training:
                 self.set(module, "training", False)
+
+    def run_eagerly(self, modules: Iterable[nn.Module]) -> None:
+        """Compiled code skips hooks added since, and a checkpoint recomputes without them."""
+        for module in modules:
+            own = vars(module)
+            if own.get("gradient_checkpointing"):
+                self.set(module, "gradient_checkpointing", False)
+            if own.get("_compiled_call_impl"):
+                self.set(module, "_compiled_call_impl", None)
+            if original := getattr(own.get("forward"), "_torchdynamo_orig_callable", None):
+                self.set(module, "forward", original)
 
     def _put(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         old = table.get(key, _ABSENT)
@@ -125,10 +139,6 @@ def borrowing(method: Method) -> Method:
 
 class Borrowable:
     """Mixed in ahead of `HookedRootModule`, so that a user's own passes take turns with ours."""
-
-    @borrowing
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     @borrowing
     def run_with_hooks(self, *args: Any, **kwargs: Any) -> Any:

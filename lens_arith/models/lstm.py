@@ -4,16 +4,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from lens_arith.core.sites import RECURRENT_SITES
-from lens_arith.models.interface import Strict
-from lens_arith.models.loans import Borrowable, borrowing
+from lens_arith.models.habits import Habits
+from lens_arith.models.loans import Borrowable, borrowing, loan_of
 from lens_arith.models.modules import drawn
 from lens_arith.models.ports import INLET, Port
+from lens_arith.models.precision import linear_in_fp32
 from lens_arith.models.runner import Pass, Runner
 from lens_arith.models.spec import ModelSpec
 from lens_arith.models.text import Codec, list_tokenizer
@@ -28,12 +29,22 @@ class _Block(nn.Module):
             HookPoint() for _ in range(3)
         )
 
-    def forward(self, resid: Float[Tensor, "batch pos d"]) -> Float[Tensor, "batch pos d"]:
+    def forward(
+        self, resid: Float[Tensor, "batch pos d"], real: Bool[Tensor, "batch pos"] | None = None
+    ) -> Float[Tensor, "batch pos d"]:
         resid = self.hook_resid_pre(resid)
-        return self.hook_resid_post(resid + self.hook_mixer_out(self.lstm(self.norm(resid))[0]))
+        normed = self.norm(resid)
+        if real is None:
+            mixed = self.lstm(normed)[0]
+        else:  # The padding goes last, where it reaches nothing.
+            order = (~real).long().argsort(dim=1, stable=True)[..., None].expand_as(normed)
+            mixed = torch.empty_like(normed).scatter(
+                1, order, self.lstm(normed.gather(1, order))[0]
+            )
+        return self.hook_resid_post(resid + self.hook_mixer_out(mixed))
 
 
-class Lstm(Trained, Strict, Borrowable, HookedRootModule):
+class Lstm(Trained, Habits, Borrowable, HookedRootModule):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         HookedRootModule.__init__(self)
         shape, size = spec.architecture, len(spec.vocab)
@@ -47,6 +58,7 @@ class Lstm(Trained, Strict, Borrowable, HookedRootModule):
             d_vocab=size,
             d_vocab_out=size,
             attention_dir="causal",
+            normalization_type="LN",
         )
 
         def draw_weights() -> None:
@@ -66,13 +78,30 @@ class Lstm(Trained, Strict, Borrowable, HookedRootModule):
     def weights(self) -> dict[str, Tensor]:
         return dict(self.named_parameters())
 
-    @borrowing
-    def forward(self, input: Any) -> Float[Tensor, "batch pos d_vocab"]:
-        tokens = torch.atleast_2d(input) if isinstance(input, Tensor) else self.to_tokens(input)
-        resid = self.hook_embed(self.embedding[tokens])
-        for block in self.blocks:
-            resid = block(resid)
-        return self.final_norm(resid) @ self.unembedding.T
+    W_E = property(lambda self: self.embedding)
+    W_U = property(lambda self: self.unembedding.T)
+    b_U = property(lambda self: self.unembedding.new_zeros(self.cfg.d_vocab))
+
+    def norm_at(self, layer: int, mlp_input: bool = False) -> Any:
+        return self.final_norm if layer == self.cfg.n_layers else self.blocks[layer].norm
+
+    def _pass(
+        self,
+        tokens: Int[Tensor, "batch pos"] | None,
+        real: Bool[Tensor, "batch pos"] | None,
+        resid: Float[Tensor, "batch pos d"] | None,
+        layers: range,
+        logits: bool,
+    ) -> Tensor:
+        loan, real = loan_of(self), None if real is None or real.all() else real
+        loan.run_eagerly(self.modules())
+        stream = self.hook_embed(self.embedding[tokens]) if resid is None else resid
+        for layer in layers:
+            if torch.is_grad_enabled():
+                # cuDNN has no backward pass in eval mode. With no dropout, the modes are alike.
+                loan.set(self.blocks[layer].lstm, "training", True)
+            stream = self.blocks[layer](stream, real)
+        return linear_in_fp32(self.final_norm(stream), self.unembedding, None) if logits else stream
 
 
 class LstmRunner(Runner):
@@ -90,17 +119,15 @@ class LstmRunner(Runner):
     def _forward(self, tokens: Int[Tensor, "batch pos"], part: Pass) -> Tensor:
         model = self.model
         if not self.plain:
-            return model(tokens)
-        resid = part.start.resid if part.start else model.hook_embed(model.embedding[tokens])
-        for block in model.blocks[part.start.layer if part.start else 0 : part.stop]:
-            resid = block(resid)
-        return resid
+            return model(tokens, attention_mask=torch.ones_like(tokens))
+        layer, resid = part.start[:2] if part.start else (0, None)
+        return model._pass(tokens, None, resid, range(self.n_layers)[layer : part.stop], False)
 
     @borrowing
     def project(
         self, resid: Float[Tensor, "batch pos d"], rows: slice | Int[Tensor, " token"]
     ) -> Float[Tensor, "batch pos token"]:
-        return self.model.final_norm(resid) @ self.model.unembedding[rows].T
+        return linear_in_fp32(self.model.final_norm(resid), self.model.unembedding[rows], None)
 
     def ports(self, layer: int) -> list[Port]:
         return [Port("mixer_in", "resid_pre", INLET.format(layer), self.model.blocks[layer].norm)]

@@ -10,12 +10,15 @@ from transformer_lens.hook_points import HookPoint
 
 T = TypeVar("T")
 _DRAWING = RLock()
-_KNOWN_CODE = ("torch.", "transformer_lens.", "transformers.", "huggingface_hub.", "lens_arith.")
+_KNOWN_CODE = (
+    *("torch.", "transformer_lens.", "transformers.", "huggingface_hub.", "lens_arith."),
+    *("peft.tuners.lora.", "peft.tuners.tuners_utils"),
+)
 
 
 def drawn(seed: int, build: Callable[[], T]) -> T:
     """Call `build` with PyTorch's global generator seeded, one thread at a time."""
-    with _DRAWING, torch.random.fork_rng(devices=[]):
+    with _DRAWING, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(seed)
         return build()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 
-from lens_arith.models.interface import Strict
+from lens_arith.models.interface import StrictTransformer
 from lens_arith.models.loans import Borrowable
 from lens_arith.models.native_parts import (
     BiasedGatedMLP,
@@ -45,7 +45,7 @@ _NAMES = {
 }
 
 
-class NativeTransformer(Trained, Strict, Borrowable, HookedTransformer):
+class NativeTransformer(Trained, StrictTransformer, Borrowable, HookedTransformer):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         shape = spec.architecture
         cfg = HookedTransformerConfig(

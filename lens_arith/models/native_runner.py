@@ -18,6 +18,7 @@ from lens_arith.models.loans import borrowing
 from lens_arith.models.modules import drawn
 from lens_arith.models.native import NativeTransformer
 from lens_arith.models.ports import INLET, Port
+from lens_arith.models.precision import linear_in_fp32, run_in_fp32
 from lens_arith.models.runner import Pass, Runner, repeat_rows, through_norm
 from lens_arith.models.text import Codec, TextFormat
 
@@ -78,6 +79,7 @@ class NativeRunner(Runner):
     def _forward(self, tokens: Int[Tensor, "batch pos"], part: Pass) -> Tensor:
         model = self.model
         if not self.plain:
+            run_in_fp32(self.loan, model.unembed)
             return model(tokens)  # The user's code may do anything, up to the logits.
         offset = part.past.offset if part.past else 0
         if part.start:
@@ -130,7 +132,7 @@ class NativeRunner(Runner):
     ) -> Float[Tensor, "batch pos token"]:
         model = self.model
         hidden = resid if model.cfg.normalization_type is None else model.ln_final(resid)
-        logits = hidden @ model.unembed.W_U[:, rows] + model.unembed.b_U[rows]
+        logits = linear_in_fp32(hidden, model.unembed.W_U.T[rows], model.unembed.b_U[rows])
         cap = model.cfg.output_logits_soft_cap
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
 

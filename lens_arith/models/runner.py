@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from lens_arith.core.errors import InputError, unknown
 from lens_arith.core.sites import Layout, Site, layout_in
 from lens_arith.core.storage import digest
+from lens_arith.models.hashing import hash_weights
 from lens_arith.models.loans import borrowing, loan_of
 from lens_arith.models.modules import runs_user_code
 from lens_arith.models.ports import INLET, Port
@@ -66,12 +66,14 @@ class Runner(ABC):
     model: Any
     sites: dict[str, Layout]
     units: dict[str, int]
-    """The heads or neurons of the sites that have as many in each layer. See `count`."""
+    """The most heads or neurons that any layer has, by site. `count` gives one layer's."""
     causal: bool
     plain: bool
     """No code of the user's runs in the model, so a part of a pass stands for the whole."""
     additive: bool = True
     """The logits are a linear map of the normed sum of the components' outputs."""
+    holdable: bool = True
+    """Every part that writes to the stream has a site, so all can be held still."""
     logit_shift: int = 1
     """How many positions before a token its logits stand."""
 
@@ -83,7 +85,27 @@ class Runner(ABC):
         self.d_vocab: int = model.cfg.d_vocab_out
         self.causal = model.cfg.attention_dir == "causal"
         self.loan, self._modules, self._inferring = loan_of(model), list(model.modules()), False
-        self.plain = not self.loan.during(runs_user_code, model)
+        weights = dict(model.named_parameters())
+        if absent := next((name for name, own in weights.items() if own.is_meta), None):
+            raise InputError(
+                f"{model.cfg.model_name} has offloaded weights, such as {absent}, which cannot be "
+                'analysed. Load it with no "disk" in its device_map, and no "cpu" beside a GPU.'
+            )
+        self._spread = len({own.device for own in weights.values()}) > 1
+        self._for_inference = any(own.is_inference() for own in weights.values())
+        self.plain = self.loan.during(self._inspect) and not self._spread
+
+    def _inspect(self) -> bool:
+        """Note if a pass must switch compiling or checkpoints off. Say if the rest is plain."""
+        changes = len(self.loan.undos)
+        self.loan.run_eagerly(self._modules)
+        self._deferred = len(self.loan.undos) > changes
+        return not runs_user_code(self.model)
+
+    @property
+    def stops(self) -> set[int]:
+        """The tokens that end what the model writes."""
+        return {t for t in (self.codec.eos, self.codec.tokenizer.eos_token_id) if t is not None}
 
     @property
     def format(self) -> TextFormat:
@@ -156,7 +178,11 @@ class Runner(ABC):
         def listener(name: str) -> Callable[..., Tensor | None]:
             def listen(_module: Any, _inputs: Any, activation: Tensor) -> Tensor | None:
                 silent.discard(name)
-                return hooks[name](activation)
+                if not self._spread:
+                    return hooks[name](activation)
+                # Layers are on several devices, and analyses work on the first.
+                edited = hooks[name](activation.to(self.device))
+                return None if edited is None else edited.to(activation.device)
 
             return listen
 
@@ -182,7 +208,8 @@ class Runner(ABC):
             raise InputError(
                 f"The model never reached the hook {min(silent)}, so it had no effect."
             )
-        return hidden[:, -keep:] if keep else hidden
+        hidden = hidden[:, -keep:] if keep else hidden
+        return hidden.to(self.device) if self._spread else hidden
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -194,7 +221,17 @@ class Runner(ABC):
         finally:
             self._inferring = before
 
+    def check_gradients(self) -> None:
+        if self._for_inference and torch.is_grad_enabled():
+            raise InputError(
+                f"The weights of {self.model.cfg.model_name} were made under torch.inference_mode, "
+                "so no gradient can pass through them. Make the model outside it."
+            )
+
     def _set_mode(self) -> None:
+        self.check_gradients()
+        if self._deferred:
+            self.loan.run_eagerly(self._modules)
         if self._inferring:
             self.loan.stop_dropout(self._modules)
 
@@ -272,16 +309,15 @@ class Runner(ABC):
         if hasattr(self.model, "check_prompts"):
             self.model.check_prompts(prompts)
 
+    def _settings(self) -> dict[str, Any]:
+        return self._identity
+
     def identity(self) -> dict[str, Any]:
         """What a result needs to say which model it is about."""
-        weights = xxhash.xxh3_128()
-        for name, tensor in self.model.named_parameters():
-            weights.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-            weights.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
         return {
             "name": self.model.cfg.model_name,
-            "weights": weights.hexdigest(),
-            "config": digest(self._identity),
+            "weights": hash_weights(self.model),
+            "config": digest(self._settings()),
             "text_format": self.format.model_dump(),
             "parameters": sum(tensor.numel() for tensor in self.model.parameters()),
             "user_code": not self.plain,

@@ -137,6 +137,22 @@ class Codec:
         """The start tokens to put before `ids`: none if the text already has them."""
         return [] if ids[: len(self.opening)] == self.opening else self.opening
 
+    def start_for(self, ids: list[int], wanted: bool | None) -> list[int]:
+        """As `opening_for`, under TransformerLens's `prepend_bos`."""
+        start = self.tokenizer.bos_token_id
+        if wanted is None or (wanted and self.opening):
+            return self.opening_for(ids)
+        if not wanted:
+            if self.format.chat and ids[:1] == [start]:
+                raise InputError("prepend_bos=False cannot apply: the chat template writes it.")
+            return []
+        if start is None:
+            raise InputError(
+                "prepend_bos=True needs a start token, and this model has none. Name one with "
+                "bos= in la.load or la.wrap."
+            )
+        return [] if ids[:1] == [start] else [start]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 

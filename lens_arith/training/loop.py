@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from lens_arith.core.errors import InputError
 from lens_arith.models.checkpoints import INDEX, Checkpoint, save_checkpoint
+from lens_arith.models.precision import has_bf16
 from lens_arith.models.runner import Runner
 from lens_arith.training.config import Training
 from lens_arith.training.optimizers import build_optimizers, learning_rate
@@ -33,7 +34,7 @@ def _precision(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return _DTYPES[name]
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
+        return torch.bfloat16 if has_bf16(device) else torch.float16
     # Without hardware for it, bf16 is many times slower than fp32.
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 

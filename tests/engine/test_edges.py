@@ -19,7 +19,7 @@ from lens_arith.models.loading import runner_for
 from lens_arith.models.ports import INLET
 
 BASE, DONOR = la.Example("12+3=", "15"), la.Example("17-4=", "15")
-WITHOUT_EDGES = ["bert"]
+WITHOUT_EDGES = ["bert", "gemma4_text", "gemma4_text-experts"]
 
 
 class Oracle:
@@ -73,6 +73,11 @@ class Oracle:
             "resid_mid" if receiver.kind == "mlp_out" and serial else "resid_pre", layer
         )
         name = INLET.format(layer) if receiver.head is None else self.name(receiver.kind, layer)
+        points = self.runner.model.hook_dict
+        if receiver.kind == "q" and f"{name}_and_gate" in points:
+            name += "_and_gate"
+        if receiver.kind == "mixer_out" and self.runner.has("mlp_out", layer):
+            name = f"blocks.{layer}.mixer.hook_in"
         moved = self.read(stream, hooks) + change
         value, before = self.read(name, {stream: lambda _: moved}), hooks.get(name, torch.clone)
         where = slice(None) if receiver.head is None else receiver.head
@@ -111,7 +116,7 @@ def test_cut_edges_equal_the_oracle(name):
 @pytest.mark.parametrize("name", WITHOUT_EDGES)
 def test_a_model_without_edges_is_refused_by_name(name):
     oracle = Oracle(zoo.small(name))
-    with pytest.raises(la.InputError, match=f"{name}.* has no edges"):
+    with pytest.raises(la.InputError, match=f"{name.partition('-')[0]}.* has no edges"):
         Edges(oracle.runner, oracle.row)
 
 

@@ -28,6 +28,7 @@ def mixing(activation, examples):
 
 def site_at(runner, kind, layer, positions, unit=1):
     name = runner.layout(kind).unit
+    layer = min(runner.layers_with(kind), key=lambda own: abs(own - layer))
     return la.Site(kind, layer, positions=positions, **({name: unit} if name else {}))
 
 
@@ -47,7 +48,7 @@ def test_every_site_and_method(name):
     edits = [edit_for(method, rows, rows, 0) for method in (*METHODS, mixing)]
     for turn, kind in enumerate(runner.sites):
         for step, edit in enumerate(edits):
-            for layer in turn % 2, 2:
+            for layer in turn % 2, runner.n_layers - 1:
                 positions = POSITIONS[(turn + step + layer) % len(POSITIONS)]
                 cells.append([Target(site_at(runner, kind, layer, positions), edit)])
     assert (assert_exact(runner, rows, cells, Metric("log_prob")) > 1e-4).mean() > 0.4
@@ -69,7 +70,7 @@ def test_random_cells_on_random_problems(name, data):
     ]
     parts = (
         st.sampled_from(list(runner.sites)),
-        st.integers(0, 2),
+        st.integers(0, runner.n_layers - 1),
         st.sampled_from(POSITIONS),
         st.sampled_from([0, 1, None]),
     )
@@ -86,12 +87,18 @@ def test_random_cells_on_random_problems(name, data):
     assert_exact(runner, rows, cells, metric, data.draw(st.sampled_from([None, 1])))
 
 
-@pytest.mark.parametrize("name", ["mamba", "mamba2", "gemma2", "gemma3_text", "native"])
+@pytest.mark.parametrize(
+    "name", ["mamba", "mamba2", "gemma2", "gemma3_text", "native", "qwen3_5_text", "gemma4_text"]
+)
 def test_continuing_from_a_shared_start(name):
     runner = runner_for(zoo.small(name))
     (row, donor) = encode(runner, [la.Example("3+4=7, 5+1=", "6"), la.Example("3+4=7, 6+1=", "6")])
     edit = Donated([donor.ids])
-    cells = [[Target(la.Site(kind, layer), edit)] for kind in runner.sites for layer in range(3)]
+    cells = [
+        [Target(la.Site(kind, layer), edit)]
+        for kind in runner.sites
+        for layer in runner.layers_with(kind)
+    ]
     assert (assert_exact(runner, [row], cells, Metric("log_prob")) > 1e-5).mean() > 0.8
 
 

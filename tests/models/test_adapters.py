@@ -160,17 +160,17 @@ def test_an_unknown_architecture_can_be_added_and_is_checked(monkeypatch):
         "num_attention_heads": 2,
         "num_key_value_heads": 2,
     }
-    mistral = transformers.MistralForCausalLM(transformers.MistralConfig(**shape))
-    with pytest.raises(la.InputError, match="add_family.'mistral'"):
-        la.wrap(mistral, vocab=zoo.VOCAB)
-    la.add_family("mistral", like="llama")
-    assert len(la.ablate(la.wrap(mistral, vocab=zoo.VOCAB), zoo.PROBLEMS).table) == 4
-    la.add_family("granite", like="llama")
-    granite = transformers.GraniteForCausalLM(
-        transformers.GraniteConfig(**shape, logits_scaling=4.0)
-    )
-    with pytest.raises(la.InputError, match="logits differ"):
-        la.wrap(granite, vocab=zoo.VOCAB)
+    own = transformers.Starcoder2ForCausalLM(transformers.Starcoder2Config(**shape))
+    with pytest.raises(la.InputError, match="add_family.'starcoder2'"):
+        la.wrap(own, vocab=zoo.VOCAB)
+    la.add_family("starcoder2", like="llama")
+    with pytest.raises(la.InputError, match="names 'mlp.down_proj'"):
+        la.wrap(own, vocab=zoo.VOCAB)
+    la.add_family("starcoder2", like="llama", down="mlp.c_proj")
+    assert len(la.ablate(la.wrap(own, vocab=zoo.VOCAB), zoo.PROBLEMS).table) == 4
+    la.add_family("olmo2", like="llama")
+    with pytest.raises(la.InputError, match="added row does not describe olmo2: its resid_mid"):
+        la.wrap(zoo.raw("olmo2"), vocab=zoo.VOCAB)
 
 
 def test_a_base_model_is_read_but_not_scored():

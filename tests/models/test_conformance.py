@@ -11,7 +11,7 @@ from lens_arith.models.loading import runner_for
 TEXTS = ["3+4=7, 5+1=", "1+1="]
 
 
-@pytest.fixture(scope="module", params=[*zoo.CONFIGS, *zoo.REAL])
+@pytest.fixture(scope="module", params=[*zoo.CONFIGS, *zoo.WITH_VISION, *zoo.REAL])
 def model(request):
     return zoo.real(request.param) if "/" in request.param else zoo.small(request.param)
 
@@ -27,7 +27,10 @@ def assert_near(ours, theirs, tolerance=1e-5):
 
 
 def test_the_suite_covers_every_row():
-    assert {name for name, row in FAMILIES.items() if row.verified} <= set(zoo.CONFIGS)
+    assert {name for name, row in FAMILIES.items() if row.verified} <= {
+        *zoo.CONFIGS,
+        *zoo.WITH_VISION,
+    }
 
 
 def test_logits_equal_the_unwrapped_models(model):
@@ -48,13 +51,19 @@ def test_every_hook_fires_in_transformerlens_shapes(model):
     _, cache = model.run_with_cache(tokens)
     assert set(cache.keys()) == set(model.hook_dict)
     batch, pos = tokens.shape
-    heads, shared = (pos, cfg.n_heads, cfg.d_head), (pos, cfg.n_key_value_heads, cfg.d_head)
-    shapes = {"q": heads, "head": heads, "k": shared, "v": shared, "neuron": (pos, cfg.d_mlp)}
-    shapes |= {"pattern": (cfg.n_heads, pos, pos), "resid_post": (pos, cfg.d_model)}
-    for kind, layout in model.sites.items():
-        shape = cache[layout.name(1)].shape
-        assert shape[0] == batch and shape[layout.position_axis] == pos
-        assert kind not in shapes or shape[1:] == shapes[kind]
+    runner = runner_for(model)
+    for layer, own in enumerate(model.anatomy):
+        shapes = {k: (pos, runner.count(k, layer), own.d_head) for k in ("q", "k", "v", "head")}
+        shapes |= {"neuron": (pos, runner.count("neuron", layer)), "resid_post": (pos, cfg.d_model)}
+        shapes |= {"pattern": (cfg.n_heads, pos, pos), "router": (pos, 5)}
+        for kind, layout in own.sites.items():
+            shape = cache[layout.name(layer)].shape
+            assert shape[0] == batch and shape[layout.position_axis] == pos
+            assert kind not in shapes or shape[1:] == shapes[kind]
+    if "q" in model.sites:
+        first = runner.layers_with("q")[0]
+        assert cache["q", first].shape[2:] == (cfg.n_heads, cfg.d_head)
+        assert cache["k", first].shape[2] == cfg.n_key_value_heads
 
 
 def test_identity_edits_change_nothing_and_real_ones_reach_every_row(model):
@@ -76,13 +85,16 @@ def test_identity_edits_change_nothing_and_real_ones_reach_every_row(model):
 def test_the_residual_stream_adds_up(model):
     _, cache = model.run_with_cache(TEXTS[0])
     for layer, block in enumerate(model.layers):
-        at = {kind: cache[layout.name(layer)] for kind, layout in model.sites.items()}
+        at = {
+            kind: cache[layout.name(layer)] for kind, layout in model.anatomy[layer].sites.items()
+        }
         stream = at["resid_pre"] + at.get("attn_out", at.get("mixer_out"))
         if "resid_mid" in at:
             assert_near(stream, at["resid_mid"])
         if model.family is FAMILIES["bert"]:
             stream = block.attention.output.LayerNorm(stream)
-        assert_near(stream + at.get("mlp_out", 0), at["resid_post"])
+        if model.family.adds_up:
+            assert_near(stream + at.get("mlp_out", 0), at["resid_post"])
         if layer + 1 < model.cfg.n_layers:
             assert_near(
                 runner_for(model).leaving(layer, at["resid_post"]), cache["resid_pre", layer + 1]
@@ -97,6 +109,8 @@ def test_an_edit_of_resid_mid_reaches_the_skip_connection(model):
     with model.hooks([("blocks.0.hook_resid_mid", lambda x, hook: torch.zeros_like(x))]):
         _, cache = model.run_with_cache(TEXTS[0])
     post = cache["resid_post", 0]
+    if getattr(model.layers[0], "hidden_size_per_layer_input", 0):  # It reads the token again.
+        post = cache["mlp_out", 0]
     assert_near(post, post[:, :1].expand_as(post))
 
 
@@ -130,9 +144,9 @@ def test_zeroing_a_head_equals_zeroing_its_output_weights(model):
         return
     example = la.Example("3+4=", "7")
     ablated = la.ablate(model, example, layers=1, heads=3, method="zero", metric="log_prob")
-    out = model.layers[1].get_submodule(model.family.out)
+    out = model.layers[1].get_submodule(model.anatomy[1].out)
     weight = out.weight.T if isinstance(out, torch.nn.Linear) else out.weight
-    rows = weight[3 * model.cfg.d_head : 4 * model.cfg.d_head]
+    rows = weight[3 * model.anatomy[1].d_head : 4 * model.anatomy[1].d_head]
     saved = rows.clone()
     rows.zero_()
     expected = la.evaluate(model, example, metric="log_prob").table["value"][0]
@@ -156,5 +170,8 @@ def test_every_analysis_runs(model):
     )
     assert probed.probes[0].coef_.shape == (1, model.cfg.d_model)
     view = la.attention(model, TEXTS[0], layers=1)
-    assert view.patterns.sum(-1) == pytest.approx(1, abs=1e-4)
+    if model.family is FAMILIES["gpt_oss"]:  # Its sinks take the rest.
+        assert (view.patterns.sum(-1) < 1).all()
+    else:
+        assert view.patterns.sum(-1) == pytest.approx(1, abs=1e-4)
     assert (view.patterns[:, 0, 1:] == 0).all() == view.causal

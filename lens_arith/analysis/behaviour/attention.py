@@ -81,11 +81,13 @@ def attention(
     chosen = indices("layers", [layer for layer, _ in pairs] if pairs else layers, runner.n_layers)
     with runner.inference():
         patterns = dict(zip(chosen, runner.attention(torch.tensor([row.ids]), chosen), strict=True))
-    count = patterns[chosen[0]].shape[1]
-    pairs = pairs or [(layer, head) for layer in chosen for head in indices("heads", given, count)]
-    for _, head in pairs:
-        if not 0 <= head < count:
-            raise InputError(f"Head {head} is out of range: this model has heads 0 to {count - 1}.")
+    counts = {layer: own.shape[1] for layer, own in patterns.items()}
+    pairs = pairs or [(at, head) for at in chosen for head in indices("heads", given, counts[at])]
+    for layer, head in pairs:
+        if not 0 <= head < counts[layer]:
+            raise InputError(
+                f"Head {head} is out of range: layer {layer} has heads 0 to {counts[layer] - 1}."
+            )
     shown = torch.stack([patterns[layer][0, head] for layer, head in pairs]).float().cpu()
     sound_patterns(runner, shown, [row])
     tokens = [runner.codec.decode([token]) for token in row.ids]

@@ -112,7 +112,12 @@ def _contributions(
     sites = [
         first,
         last,
-        *(Site(kind, layer) for layer in range(runner.n_layers) for kind in kinds),
+        *(
+            Site(kind, layer)
+            for layer in range(runner.n_layers)
+            for kind in kinds
+            if runner.has(kind, layer)
+        ),
     ]
     seen, _ = runner.read(batch.tokens, map(runner.hook_name, sites))
     at = {

@@ -44,7 +44,7 @@ def generate(
     runner, examples = runner_for(model), as_examples(prompts)
     rows, codec = encode(runner, examples, answers=False), runner.codec
     check_prompts(runner, examples, examples)
-    stops = {codec.eos, codec.tokenizer.eos_token_id} - {None}
+    stops = runner.stops
     open_ended = codec.eos is not None and runner.causal
     limit = max_new_tokens or (min(runner.n_ctx, 256) if open_ended else _DEFAULT_TOKENS)
 

@@ -110,22 +110,25 @@ def head_scores(
     ):
         run = run.on(encode(runner, listed, answers=False))
 
-    def work(batch: Batch) -> Float[Tensor, "batch target layer+1 head"]:
-        """Even attention stands as one more layer."""
-        patterns = torch.stack(runner.attention(batch.tokens, range(runner.n_layers))).float().cpu()
-        sound_patterns(runner, patterns.transpose(0, 1), batch.rows)
-        visible = torch.ones_like(patterns[:1])
+    heads: list[tuple[int, int]] = []
+
+    def work(batch: Batch) -> Float[Tensor, "batch target head+1"]:
+        """The heads of all layers in a row. Even attention stands as one more."""
+        layers = runner.attention(batch.tokens, range(runner.n_layers))
+        heads[:] = [(at, head) for at, own in enumerate(layers) for head in range(own.shape[1])]
+        patterns = sound_patterns(runner, torch.cat(layers, 1).float().cpu(), batch.rows)
+        visible = torch.ones_like(patterns[:, :1])
         visible = visible.tril() if runner.causal else visible
-        patterns = torch.cat([patterns, visible / visible.sum(-1, keepdim=True)])
-        return torch.einsum("lbhqk,btqk->btlh", patterns, torch.stack([*map(marks, batch.rows)]))
+        patterns = torch.cat([patterns, visible / visible.sum(-1, keepdim=True)], 1)
+        return torch.einsum("bhqk,btqk->bth", patterns, torch.stack([*map(marks, batch.rows)]))
 
     scores, entries = run.map(work, runner.sites), []
     for target, own in zip(targets, scores.swapaxes(0, 1), strict=True):
-        if not len(having := np.flatnonzero(~np.isnan(own[:, -1, 0]))):
+        if not len(having := np.flatnonzero(~np.isnan(own[:, -1]))):
             continue
         n = sample_size([listed[i] for i in having])
-        for layer, head in np.ndindex(runner.n_layers, own.shape[2]):
-            columns = {"value": own[having, layer, head], "baseline": own[having, -1, 0]}
+        for index, (layer, head) in enumerate(heads):
+            columns = {"value": own[having, index], "baseline": own[having, -1]}
             numbers, _ = plain_mean(columns, intervals.ATTENTION, n)
             place = {"target": str(target), "layer": layer, "head": head}
             entries.append(Entry(place, numbers, {"example": having, **columns}))

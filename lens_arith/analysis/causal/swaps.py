@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -98,8 +99,9 @@ class Trials:
         texts = []
         for row, ids in zip(rows, found, strict=True):
             prompt = row.ids[: row.prompt_length]
+            ids = list(takewhile(lambda token: token not in self.run.runner.stops, ids))
             if codec.eos is not None:
-                texts.append(codec.continuation(prompt, ids[: [*ids, codec.eos].index(codec.eos)]))
+                texts.append(codec.continuation(prompt, ids))
             # With no end token, an answer is a whole number, or as long as the predicted one.
             elif number := WHOLE_ANSWER.match(codec.continuation(prompt, ids)):
                 texts.append(number[0])

@@ -3,20 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import einops
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from transformer_lens import ActivationCache, HookedRootModule
+from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from lens_arith.core.errors import InputError
-from lens_arith.core.sites import ATTENTION_SITES, RECURRENT_SITES, Layout
+from lens_arith.models.adapters.anatomy import Anatomy, anatomy_of, sites_of, submodule
 from lens_arith.models.adapters.call import Call
 from lens_arith.models.adapters.families import Family
 from lens_arith.models.adapters.mamba import CARRIED
-from lens_arith.models.adapters.wiring import Wiring, submodule
-from lens_arith.models.interface import Strict
+from lens_arith.models.adapters.wiring import Finished, Wiring, finish
+from lens_arith.models.habits import Habits
 from lens_arith.models.loans import Borrowable, borrowing, loan_of
+from lens_arith.models.ports import matrix_of
+from lens_arith.models.runner import through_norm
 from lens_arith.models.text import Codec
 
 _UNLIMITED = 2**20
@@ -24,7 +27,10 @@ _UNLIMITED = 2**20
 
 @dataclass
 class AdapterConfig:
-    """The fields of TransformerLens's config that have a meaning for every family."""
+    """The fields of TransformerLens's config that have a meaning for every family.
+
+    Where layers differ, the sizes are those of the first that attends.
+    """
 
     model_name: str
     n_layers: int
@@ -37,6 +43,8 @@ class AdapterConfig:
     d_vocab_out: int
     n_ctx: int
     attention_dir: str
+    normalization_type: str
+    attn_only: bool
     _model: Any = field(repr=False, compare=False)
 
     @property
@@ -48,7 +56,7 @@ class AdapterConfig:
         return self._model.dtype
 
 
-class Adapter(Strict, Borrowable, HookedRootModule):
+class Adapter(Habits, Borrowable, HookedRootModule):
     """The model is wired to the hook points only while a pass runs, so it is never changed."""
 
     hook_pos_embed: HookPoint
@@ -57,21 +65,25 @@ class Adapter(Strict, Borrowable, HookedRootModule):
         HookedRootModule.__init__(self)
         base = submodule(model.base_model, family.base)
         self.family, self.codec, self.tokenizer = family, codec, codec.tokenizer
-        self.cfg = _config(model, base, family)
-        self.sites = sites_of(family, base.config)
+        self.anatomy = anatomy_of(base, family)
+        self.cfg, self.sites = _config(model, base, family, self.anatomy), sites_of(self.anatomy)
+        # PyTorch's fused attention has no cap, so transformers then leaves Gemma 2's out.
+        self.caps_scores = base.config._attn_implementation != "sdpa"
         self.hook_embed = HookPoint()
         if family.positions:
             self.hook_pos_embed = HookPoint()
-        self.blocks = nn.ModuleList(self._block_points() for _ in range(self.cfg.n_layers))
+        self.blocks = nn.ModuleList(map(self._block_points, self.anatomy))
         self.setup()
         self.eval()
         self.hf_model = model  # Only now: `setup` and `eval` would write to its modules.
 
-    def _block_points(self) -> nn.Module:
-        paths = [layout.hook for layout in self.sites.values()]
-        if self.family.mixer == "attention":
+    def _block_points(self, own: Anatomy) -> nn.Module:
+        paths = [layout.hook for layout in sites_of([own]).values()]
+        if own.kind == "attention":
             paths += ["attn.hook_attn_scores"]
             paths += [] if self.family.positions else ["attn.hook_rot_q", "attn.hook_rot_k"]
+            paths += ["attn.hook_q_and_gate"] * own.gated
+        paths += ["mixer.hook_in"] * (own.kind == "delta")
         block = nn.Module()
         for path in paths:
             owner, _, name = path.rpartition(".")
@@ -88,121 +100,150 @@ class Adapter(Strict, Borrowable, HookedRootModule):
     def layers(self) -> Any:
         return self.base.get_submodule(self.family.blocks)
 
-    @borrowing
-    def forward(
-        self,
-        input: str | list[str] | Int[Tensor, "*batch pos"],
-        *,
-        attention_mask: Int[Tensor, "*batch pos"] | None = None,
-        prepend_bos: bool | None = None,
-        padding_side: str | None = None,
-    ) -> Float[Tensor, "batch pos d_vocab"]:
-        """The logits; for a model with no head, its last hidden state."""
-        texts = isinstance(input, str) or (isinstance(input, list) and isinstance(input[0], str))
-        tokens = self.to_tokens(input, prepend_bos, padding_side) if texts else input  # type: ignore[arg-type]
-        tokens = torch.atleast_2d(torch.as_tensor(tokens, device=self.cfg.device))
-        if (
-            tokens.ndim > 2
-            or tokens.is_floating_point()
-            or not 0 < tokens.shape[1] <= self.cfg.n_ctx
-        ):
+    @property
+    def head(self) -> Any:
+        if (head := self.hf_model.get_output_embeddings()) is None:
             raise InputError(
-                f"Expected token ids of shape [batch, pos], with pos up to the context of "
-                f"{self.cfg.n_ctx}, got {tokens.dtype} {list(tokens.shape)}."
+                "This model has no language-model head, so it gives no answers. "
+                "Its activations can still be read and probed."
             )
-        if attention_mask is None:
-            real = self._unpadded(tokens, padding_side or self.tokenizer.padding_side)
-        else:
-            real = torch.atleast_2d(attention_mask).to(tokens.device).bool()
-        loan = loan_of(self)
+        return head
+
+    def setting(self, name: str, default: float = 1) -> float:
+        """A number from the text model's config."""
+        return getattr(self.base.config, name, None) or default
+
+    @property
+    def logit_scale(self) -> float:
+        """What the head's output is multiplied by, in Cohere and Granite."""
+        return self.setting("logit_scale") / self.setting("logits_scaling")
+
+    def _pass(
+        self,
+        tokens: Int[Tensor, "batch pos"] | None,
+        real: Bool[Tensor, "batch pos"],
+        resid: Float[Tensor, "batch pos d"] | None,
+        layers: range,
+        logits: bool,
+    ) -> Tensor:
+        if tokens is None:
+            if not self.family.adds_up:
+                raise InputError(
+                    f"The blocks of {self.cfg.model_name} read more than the stream, so "
+                    "start_at_layer needs tokens= too."
+                )
+            tokens = torch.zeros_like(real, dtype=torch.long)
+        loan, modules = loan_of(self), list(self.modules())
+        loan.run_eagerly(modules)
         if not self.training:
-            loan.stop_dropout(self.modules())
-        wiring = Wiring(self, loan, Call(None if real.all() else real))
-        wiring.connect(range(self.cfg.n_layers), len(tokens))
-        return self.call(self.hf_model, tokens, (real.cumsum(1) - 1).clamp(min=0))[0]
+            loan.stop_dropout(modules)
+        wiring = Wiring(self, loan, Call(None if real.all() else real), len(tokens))
+        wiring.connect(layers)
+        if resid is None:
+            wiring.embeddings()
+        else:
+            wiring.skip_to(layers.start, resid)
+        if not logits and layers.stop < self.cfg.n_layers:
+            wiring.before(self.layers[layers.stop], finish)
+        elif not logits:
+            wiring.after(self.layers[-1], finish)
+        try:
+            return self.call(self.hf_model, tokens, (real.cumsum(1) - 1).clamp(min=0))[0]
+        except Finished as finished:
+            return finished.args[0]
 
     def call(self, module: Any, tokens: Int[Tensor, "batch pos"], places: Tensor) -> Any:
         placed = {"position_ids": places} if self.family.mixer == "attention" else {}
         return module(input_ids=tokens, use_cache=False, **placed)
 
-    def _unpadded(self, tokens: Int[Tensor, "batch pos"], side: str) -> Bool[Tensor, "batch pos"]:
-        """Padding is the run of pad tokens at the tokenizer's side, less a start token in it."""
-        if len(tokens) == 1 or (side == "right" and self.cfg.attention_dir == "causal"):
-            return torch.ones_like(tokens, dtype=torch.bool)
-        text = tokens != self.codec.pad
-        if side == "right":
-            return text.flip(1).cumsum(1).flip(1) > 0
-        if self.codec.opening == [self.codec.pad]:
-            text[:, :-1] |= text[:, 1:].clone()
-        return text.cumsum(1) > 0
+    def _final(self, name: str) -> Tensor | None:
+        return self.hook_dict[name].ctx.pop(CARRIED, None)
+
+    def split_qkv(self, layer: int, fused: Float[Tensor, "... fused"]) -> list[Tensor]:
+        """One projection's output as queries, keys and values, each of [..., head, d_head]."""
+        own, order = self.anatomy[layer], self.family.fused
+        if order == "qkv head d":  # The one order in which there may be fewer keys than queries.
+            counts = [own.units[kind] for kind in "qkv"]
+            return list(fused.unflatten(-1, (-1, own.d_head)).split(counts, -2))
+        return list(
+            einops.rearrange(fused, f"... ({order}) -> qkv ... head d", qkv=3, d=own.d_head)
+        )
 
     @borrowing
-    def run_with_cache(
-        self,
-        *args: Any,
-        return_cache_object: bool = True,
-        remove_batch_dim: bool = False,
-        **kwargs: Any,
-    ) -> Any:
-        out, cache = super().run_with_cache(*args, remove_batch_dim=remove_batch_dim, **kwargs)
-        for name, cached in cache.items():
-            # After an edit, the cache should hold the states that followed from it.
-            carried = (
-                self.hook_dict[name].ctx.pop(CARRIED, None) if name in self.hook_dict else None
+    def head_outputs(
+        self, layer: int, z: Float[Tensor, "batch pos head d_head"]
+    ) -> Float[Tensor, "batch pos head d"]:
+        part, joined = self.layers[layer].get_submodule, z.flatten(2)
+        out = part(self.anatomy[layer].out)
+        weights = matrix_of(out, joined).to(z.device)
+        outputs = torch.einsum("bphk,hkd->bphd", z, weights.unflatten(0, z.shape[2:]))
+        if self.family.attn_out:
+            norm = part(self.family.attn_out)
+            outputs = through_norm(outputs, out(joined).to(z), lambda x: norm(x).to(z))
+        scale = self.setting("residual_multiplier")
+        return outputs if scale == 1 else outputs * scale
+
+    def check_sum(self, lacks: str) -> None:
+        if self.family.closing_norm or not self.family.adds_up:
+            does = "norm" if self.family.closing_norm else "scale"
+            raise InputError(
+                f"{self.cfg.model_name} has no {lacks}: its blocks {does} the stream itself, so "
+                "that is no sum of what its components wrote."
             )
-            if carried is not None and carried.numel() == cached.numel():
-                cache[name] = carried.view_as(cached).to(cached)
-        if return_cache_object:
-            return out, ActivationCache(cache, self, has_batch_dim=not remove_batch_dim)
-        return out, cache
 
-    def to_string(self, tokens: Any) -> Any:
-        tokens = torch.as_tensor(tokens)
-        if tokens.ndim > 1:
-            return [self.to_string(row) for row in tokens]
-        return self.codec.decode(tokens.reshape(-1).tolist())
+    def norm_at(self, layer: int, mlp_input: bool = False) -> Any:
+        family = self.family
+        if layer == self.cfg.n_layers:
+            owner, path = self.base, family.final_norm
+        else:
+            second = mlp_input and self.anatomy[layer].mlp_out and family.second_norm
+            owner, path = self.layers[layer], second or family.first_norm
+        return None if path in (None, family.mlp) or family.closing_norm else submodule(owner, path)
+
+    @property
+    @borrowing
+    def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
+        """Each token's `hook_embed`. Gemma's and Granite's are scaled."""
+        embed, scale = self.base.get_input_embeddings(), self.setting("embedding_multiplier")
+        if type(embed) is nn.Embedding and scale == 1:
+            return embed.weight
+        return embed(torch.arange(self.cfg.d_vocab, device=self.cfg.device)) * scale
+
+    @property
+    @borrowing
+    def W_U(self) -> Float[Tensor, "d_model d_vocab"]:
+        weights = matrix_of(self.head, self._no_stream())
+        return weights if self.logit_scale == 1 else weights * self.logit_scale
+
+    @property
+    @borrowing
+    def b_U(self) -> Float[Tensor, " d_vocab"]:
+        return self.head(self._no_stream())[0, 0] * self.logit_scale
+
+    def _no_stream(self) -> Float[Tensor, "1 1 d_model"]:
+        return torch.zeros(1, 1, self.cfg.d_model, dtype=self.cfg.dtype, device=self.cfg.device)
 
 
-def sites_of(family: Family, config: Any) -> dict[str, Layout]:
-    if family.mixer != "attention":
-        return {k: s for k, s in RECURRENT_SITES.items() if k != "head" or family.mixer == "mamba2"}
-    parallel = family.second_norm is None or getattr(config, "use_parallel_residual", False)
-    absent = {"router", "resid_mid"} if parallel else {"router"}
-    return {kind: layout for kind, layout in ATTENTION_SITES.items() if kind not in absent}
-
-
-def _config(model: Any, base: Any, family: Family) -> AdapterConfig:
-    config, blocks = base.config, submodule(base, family.blocks)
-    if getattr(config, "add_cross_attention", False):
-        raise InputError("Models with cross-attention are not supported.")
-    heads = getattr(config, "num_attention_heads", None) or getattr(config, "num_heads", 0)
-    d_mlp = 0
-    if family.mixer == "attention":
-        for path in (
-            *family.qkv,
-            family.attention,
-            family.out,
-            family.second_norm,
-            family.attn_out,
-            family.mlp_out,
-        ):
-            submodule(blocks[0], path or "")
-        down = submodule(blocks[0], family.down)
-        d_mlp = getattr(down, "in_features", None) or down.weight.shape[0]  # GPT-2's is transposed.
-    # BERT can be configured as a decoder, and Gemma 3 as an encoder.
+def _config(model: Any, base: Any, family: Family, layers: list[Anatomy]) -> AdapterConfig:
+    config, first = base.config, next((own for own in layers if "q" in own.sites), layers[0])
+    # BERT can be configured as a decoder, and Gemma as an encoder.
     causal = family.causal or (family.logit_shift == 0 and getattr(config, "is_decoder", False))
-    causal = causal and not getattr(config, "use_bidirectional_attention", False)
+    causal = causal and getattr(config, "use_bidirectional_attention", None) not in (True, "all")
+    norm = submodule(base, family.final_norm) if family.final_norm else None
+    heads = first.units.get("head", 0)
     return AdapterConfig(
         model_name=model.name_or_path or config.model_type,
-        n_layers=len(blocks),
+        n_layers=len(layers),
         d_model=config.hidden_size,
         n_heads=heads,
-        n_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
-        d_head=getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else 0),
-        d_mlp=d_mlp,
+        n_key_value_heads=first.units.get("k", heads),
+        d_head=first.d_head,
+        d_mlp=first.units.get("neuron", 0),
         d_vocab=config.vocab_size,
         d_vocab_out=config.vocab_size,
         n_ctx=getattr(config, "max_position_embeddings", _UNLIMITED),
         attention_dir="causal" if causal else "bidirectional",
+        normalization_type="RMS" if "RMS" in type(norm).__name__ else "LN",
+        attn_only=first.mlp_out is None,
         _model=model,
     )

@@ -27,6 +27,7 @@ def attend(
     layer: int,
     call: Call,
     causal: bool,
+    capped: bool,
     q: Heads,
     k: Heads,
     v: Heads,
@@ -36,9 +37,14 @@ def attend(
     softcap: float | None = None,
     sliding_window: int | None = None,
     dropout: float = 0.0,
+    s_aux: Float[Tensor, " head"] | None = None,
     **_: Any,
 ) -> tuple[Float[Tensor, "batch pos head d_head"], None]:
-    """transformers gives a newly registered function no mask, so it builds its own."""
+    """transformers gives a newly registered function no mask, so it builds its own.
+
+    `s_aux` holds GPT-OSS's sinks: a score for each head that takes a share of its attention.
+    """
+    softcap = softcap if capped else None
     if hasattr(points, "hook_rot_q"):
         q = points.hook_rot_q(q.transpose(1, 2)).transpose(1, 2)
         k = points.hook_rot_k(k.transpose(1, 2)).transpose(1, 2)
@@ -57,7 +63,7 @@ def attend(
     watched = is_hooked(points.hook_pattern) or is_hooked(points.hook_attn_scores)
     # On a CPU, plain products beat the fused kernel for short sequences.
     fused = q.is_cuda or q.dtype in (torch.float16, torch.bfloat16) or k.shape[2] > 128
-    if fused and not watched and not softcap:
+    if fused and not watched and not softcap and s_aux is None:
         square = causal and q.shape[2] == k.shape[2] and not sliding_window and call.real is None
         mask = None if square else visible
         z = F.scaled_dot_product_attention(q, k, v, mask, dropout, square, scale=scaling)
@@ -65,7 +71,12 @@ def attend(
     exact = torch.promote_types(q.dtype, torch.float32)
     scores = q.to(exact) @ k.to(exact).mT * scaling
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    pattern = points.hook_attn_scores(scores.masked_fill(~visible, -torch.inf)).softmax(-1)
+    scores = points.hook_attn_scores(scores.masked_fill(~visible, -torch.inf))
+    if s_aux is None:
+        pattern = scores.softmax(-1)
+    else:
+        sinks = s_aux.to(scores).view(-1, 1, 1).expand(*scores.shape[:3], 1)
+        pattern = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].contiguous()
     pattern = F.dropout(points.hook_pattern(pattern), dropout)
     return (pattern @ v.to(exact)).to(v.dtype).transpose(1, 2), None
 
@@ -79,4 +90,4 @@ def _visible(
     if window:
         visible = visible & (distance.abs() < window)
     # Padding sees itself, so that its row is not empty and no NaN spreads from it.
-    return visible if real is None else (visible & real[:, None, None]) | (distance == 0)
+    return visible if real is None else (visible & real[:, None, None].to(device)) | (distance == 0)

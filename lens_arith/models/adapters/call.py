@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lens_arith.models.runner import Past, Record
@@ -15,4 +15,8 @@ class Call:
     past: Past | None = None
     record: Record | None = None
     implicit: dict[int, Tensor] | None = None
-    """Filled, by layer, with Mamba's implicit attention."""
+    """Filled, by layer, with a recurrent mixer's implicit attention."""
+
+    def unpadded(self, x: Float[Tensor, "batch pos d"]) -> Float[Tensor, "batch pos d"]:
+        """Zeros at the padding, which then leaves nothing in a convolution or a state."""
+        return x if self.real is None else x * self.real[..., None].to(x.device)

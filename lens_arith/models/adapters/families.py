@@ -26,7 +26,7 @@ class Family:
     attn_out: str | None = None
     """The module whose output the block adds to the stream, if that is not `out`."""
     second_norm: str | None = "post_attention_layernorm"
-    """It reads `resid_mid`. None where attention and the MLP run in parallel."""
+    """It reads `resid_mid`: a norm, or else `mlp`. None where the two halves run in parallel."""
     closing_norm: str | None = None
     """In a post-norm block, it reads `resid_post`."""
     mlp: str | None = "mlp"
@@ -47,6 +47,22 @@ class Family:
     # The repr is hashed into the keys of stored runs, so later fields stay out of it.
     first_norm: str | None = field(default="input_layernorm", repr=False)
     """Within a block, it reads `resid_pre`. None where the projections read the stream itself."""
+    router: str | None = field(default=None, repr=False)
+    """In a block of experts, it returns their scores, and the weights and indices of the chosen."""
+    delta_net: str | None = field(default=None, repr=False)
+    """In a hybrid, the gated delta net that some blocks have in place of `attention`."""
+    adds_up: bool = field(default=True, repr=False)
+    """A block does no more to the stream than add its two halves' outputs."""
+
+    def content(self) -> str:
+        """What tells this row from others in the key of a stored run."""
+        later = {name: getattr(self, name) for name in ("router", "delta_net", "adds_up")}
+        changed = {name: own for name, own in later.items() if own != getattr(Family, name)}
+        return repr(self) + (repr(changed) if changed else "")
+
+
+def _with_vision(text: Family) -> Family:
+    return replace(text, base="language_model", loader="AutoModelForImageTextToText")
 
 
 _GEMMA = Family(
@@ -57,6 +73,11 @@ _GEMMA = Family(
 _MAMBA = Family(
     final_norm="norm_f", mixer="mamba", first_norm="norm", out="mixer.out_proj", mlp=None
 )
+_GEMMA4 = replace(_GEMMA, router="router", adds_up=False)
+_OLMO = replace(_GEMMA, first_norm=None, second_norm="mlp")
+_EXPERTS = Family(router="mlp.gate")
+_QWEN3_5 = Family(delta_net="linear_attn")
+_QWEN3_5_MOE = replace(_EXPERTS, delta_net="linear_attn")
 FAMILIES: dict[str, Family] = {
     "gpt2": Family(
         blocks="h",
@@ -90,11 +111,30 @@ FAMILIES: dict[str, Family] = {
         down="mlp.dense_4h_to_h",
     ),
     "llama": Family(),
+    "mistral": Family(),
+    "ministral3": Family(),
+    "mistral3": _with_vision(Family()),
+    "mixtral": _EXPERTS,
+    "smollm3": Family(),
+    "granite": Family(),
+    "cohere": Family(second_norm=None),
+    "phi3": Family(qkv=("self_attn.qkv_proj",)),
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
+    "gpt_oss": Family(router="mlp.router"),
     "qwen2": Family(),
     "qwen3": Family(),
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5": _with_vision(_QWEN3_5),
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_moe": _with_vision(_QWEN3_5_MOE),
+    "gemma": Family(),
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
     "gemma3": replace(_GEMMA, base="language_model"),
+    "gemma4_text": _GEMMA4,
+    "gemma4": _with_vision(_GEMMA4),
     "bert": Family(
         blocks="encoder.layer",
         final_norm=None,
@@ -113,6 +153,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "mamba": _MAMBA,
     "mamba2": replace(_MAMBA, mixer="mamba2"),
+    "falcon_mamba": _MAMBA,
     "dream": Family(causal=False, loader="Qwen2ForCausalLM"),
 }
 
@@ -127,10 +168,16 @@ def family_of(model_type: str) -> Family:
     return FAMILIES[model_type.lower()]
 
 
+def added_rows() -> dict[str, Family]:
+    """The user's own, which another process has to be sent."""
+    return {name: row for name, row in FAMILIES.items() if not row.verified}
+
+
 def add_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:
     """Teach `load` and `wrap` another transformers architecture, until Python exits.
 
-    Each model of the new family is checked against its own forward pass when it is wrapped.
+    Each model is checked against its own forward pass when it is wrapped. A sweep sends the row
+    to its workers. For the command line, put the call in a file and name that with `--plugin`.
 
     Args:
         model_type: The architecture's name, as the model's `config.model_type` has it.
@@ -145,18 +192,20 @@ def add_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:
             `down`, the projection that reads the neurons; `attn_out` and `mlp_out`, the modules
             whose outputs join the stream if a norm follows `out` or `down`; `first_norm`,
             `second_norm` and `closing_norm`, which read `resid_pre`, `resid_mid` and, in a
-            post-norm block, `resid_post`.
+            post-norm block, `resid_post`; `router`, in a mixture of experts; `delta_net`, in a
+            hybrid such as Qwen3.5.
             Others: `mixer` ("attention", "mamba" or "mamba2"), `causal`, `logit_shift` (how far
             logits stand before their token), `loader` (the transformers class's name),
-            `returns_tuple` (whether a block does) and `attends_in` (the method that attends, in a
-            model older than transformers' attention interface).
+            `returns_tuple` (whether a block does), `adds_up` (False if a block also scales the
+            stream or adds a third part) and `attends_in` (the method that attends, in a model
+            older than transformers' attention interface).
 
     Example:
-        >>> from transformers import MistralConfig, MistralForCausalLM
-        >>> la.add_family("mistral", like="llama")
-        >>> size = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
-        >>> mistral = MistralForCausalLM(MistralConfig(vocab_size=12, **size))
-        >>> la.wrap(mistral, vocab=list("0123456789+="))("1+2=").shape
+        >>> from transformers import Starcoder2Config, Starcoder2ForCausalLM
+        >>> la.add_family("starcoder2", like="llama", down="mlp.c_proj")
+        >>> size = {"hidden_size": 48, "intermediate_size": 8, "num_hidden_layers": 1}
+        >>> own = Starcoder2ForCausalLM(Starcoder2Config(vocab_size=12, **size))
+        >>> la.wrap(own, vocab=list("0123456789+="))("1+2=").shape
         torch.Size([1, 4, 12])
     """
     model_type, like = arguments.text("model_type", model_type), arguments.text("like", like)

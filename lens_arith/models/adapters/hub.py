@@ -1,19 +1,27 @@
 """Load a transformers model from the hub or a folder. No remote code is ever run."""
 
 import copy
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 
-from lens_arith.core.errors import InputError
+from lens_arith.core.errors import InputError, warn
+from lens_arith.core.sites import Layout
+from lens_arith.models.adapters.anatomy import anatomy_of, sites_of, submodule
 from lens_arith.models.adapters.families import Family, family_of
+from lens_arith.models.memory import free_memory, memory_of
+from lens_arith.models.precision import has_bf16
+
+_ROOM = 0.75
+"""The share of a card that weights in fp32 may take. Passes need the rest."""
 
 
 @contextmanager
@@ -51,6 +59,11 @@ class HubModel:
     def find(cls, name: str, revision: str | None = None) -> "HubModel":
         with _fetching(name):
             settings, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)
+            if "model_type" not in settings and Path(name, "adapter_config.json").is_file():
+                raise InputError(
+                    f"{name} holds only an adapter. Load it with peft, and give la.wrap the "
+                    "PeftModel and its tokenizer."
+                )
             if "model_type" not in settings:
                 raise InputError(
                     f"{name} has neither a checkpoint.json nor a config.json with a model_type."
@@ -78,13 +91,20 @@ class HubModel:
                 copy.deepcopy(self.config), trust_remote_code=False
             )
 
+    def sites(self) -> dict[str, Layout]:
+        return sites_of(anatomy_of(submodule(self.skeleton(), self.family.base), self.family))
+
+    @cached_property
+    def parameters(self) -> int:
+        skeleton, text = self.skeleton(), self.config.get_text_config()
+        tied = getattr(self.config, "tie_word_embeddings", True)
+        return skeleton.num_parameters() + (0 if tied else text.vocab_size * text.hidden_size)
+
     def check_fits(self, device: torch.device, dtype: torch.dtype) -> None:
-        needed = self.skeleton().num_parameters() * dtype.itemsize
-        free = (
-            torch.cuda.mem_get_info(device)[0]
-            if device.type == "cuda"
-            else psutil.virtual_memory().available
-        )
+        needed = self.parameters * dtype.itemsize
+        if needed > free_memory(device):
+            gc.collect()  # A model that was deleted may still be waiting for it.
+        free = free_memory(device)
         if needed > free:
             hint = (
                 " A half-precision dtype such as bfloat16 halves that."
@@ -97,13 +117,25 @@ class HubModel:
             )
 
     def dtype_on(self, device: torch.device) -> torch.dtype:
-        stored = self.config.dtype
-        return (
-            stored if device.type == "cuda" and isinstance(stored, torch.dtype) else torch.float32
-        )
+        """It goes by a card's size, so that what else is on it today changes no result."""
+        if device.type != "cuda" or not torch.cuda.is_available():
+            return torch.float32
+        if 4 * self.parameters <= _ROOM * memory_of(device).total:
+            return torch.float32
+        brain = self.config.dtype != torch.float16 and has_bf16(device)
+        return torch.bfloat16 if brain else torch.float16
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+    def load(self, device: torch.device, dtype: torch.dtype | None) -> tuple[Any, Any]:
+        asked, dtype = dtype, dtype or self.dtype_on(device)
         self.check_fits(device, dtype)
+        if asked is None and dtype != torch.float32:
+            warn(
+                f"{self.name} is too large for {device} in float32, so it is loaded in "
+                f"{str(dtype).removeprefix('torch.')}, whose rounding can swamp small effects."
+            )
+        # The default attention would leave out Gemma 2's cap on its scores.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        attention = {"attn_implementation": "eager"} if capped else {}
         source = {"revision": self.revision, "trust_remote_code": False}
         dream = self.family.loader == "Qwen2ForCausalLM"
         with _fetching(self.name):
@@ -114,7 +146,12 @@ class HubModel:
                     f"{self.name} has no tokenizer files. Load it yourself and use la.wrap."
                 )
             model, report = getattr(transformers, self.family.loader).from_pretrained(
-                self.name, config=self.config, dtype=dtype, output_loading_info=True, **source
+                self.name,
+                config=self.config,
+                dtype=dtype,
+                output_loading_info=True,
+                **source,
+                **attention,
             )
         missing = sorted(report["missing_keys"])
         if any(key.startswith(model.base_model_prefix + ".") for key in missing):

@@ -5,6 +5,7 @@ transformers' own never call their `conv1d` module, and may run fused kernels th
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,16 +73,12 @@ def mix(
     points: Any,
     layer: int,
     call: Call,
-    second: bool,
     hidden: Float[Tensor, "batch pos d"],
+    second: bool = False,
     **_: Any,
 ) -> Float[Tensor, "batch pos d"]:
     """`second` says that it is Mamba-2."""
-
-    def unpadded(tensor: Tensor) -> Tensor:
-        return tensor if call.real is None else tensor * call.real[..., None]
-
-    projected = mixer.in_proj(unpadded(hidden))
+    projected = mixer.in_proj(call.unpadded(hidden))
     if second:
         gate, inputs, step = projected.split(
             [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1
@@ -93,12 +90,12 @@ def mix(
         (all_inputs, all_states), offset = call.past.record[layer], call.past.offset
         earlier = repeat_rows(all_inputs[:, :offset][:, -mixer.conv_kernel_size :], len(hidden))
         state = repeat_rows(all_states[:, offset - 1], len(hidden))
-    convolved = points.hook_conv(_convolve(mixer.conv1d, earlier, inputs))
-    gate, active = points.hook_gate(gate), unpadded(mixer.act(convolved))
+    convolved = points.hook_conv(convolve(mixer.conv1d, earlier, inputs))
+    gate, active = points.hook_gate(gate), call.unpadded(mixer.act(convolved))
     recurrence = _mamba2(mixer, active, step) if second else _mamba1(mixer, active)
     states: Iterable[State] = recurrence.states(state)
     if is_hooked(points.hook_ssm_state) or call.record is not None:
-        stacked = _hooked_states(points.hook_ssm_state, recurrence, state, second)
+        stacked = hooked_states(points.hook_ssm_state, recurrence, state, second)
         states = stacked.unbind(1)
         if call.record is not None:
             call.record[layer] = inputs, stacked
@@ -111,7 +108,10 @@ def mix(
     return mixer.out_proj(y.to(hidden.dtype))
 
 
-def _convolve(conv: Any, earlier: Tensor, inputs: Float[Tensor, "batch pos channel"]) -> Tensor:
+mix2 = partial(mix, second=True)
+
+
+def convolve(conv: Any, earlier: Tensor, inputs: Float[Tensor, "batch pos channel"]) -> Tensor:
     taps, length = conv.weight[:, 0].T.contiguous(), inputs.shape[1]
     padded = F.pad(torch.cat([earlier, inputs], 1), (0, 0, len(taps), 0))
     total = inputs * taps[-1] if conv.bias is None else conv.bias.addcmul(inputs, taps[-1])
@@ -120,7 +120,7 @@ def _convolve(conv: Any, earlier: Tensor, inputs: Float[Tensor, "batch pos chann
     return total
 
 
-def _hooked_states(point: Any, recurrence: Recurrence, first: State | None, second: bool) -> States:
+def hooked_states(point: Any, recurrence: Any, first: State | None, second: bool) -> States:
     """Entries that a hook changes are held at its values; the rest follow the recurrence anew."""
     states = torch.stack(list(recurrence.states(first)), 1)
     if not is_hooked(point):
@@ -140,6 +140,9 @@ def _hooked_states(point: Any, recurrence: Recurrence, first: State | None, seco
 def _mamba1(mixer: Any, active: Float[Tensor, "batch pos inner"]) -> Recurrence:
     size = mixer.ssm_state_size
     step, write, read = mixer.x_proj(active).split([mixer.time_step_rank, size, size], -1)
+    if hasattr(mixer, "dt_layernorm"):  # Falcon-Mamba.
+        step = mixer.dt_layernorm(step)
+        write, read = mixer.b_layernorm(write), mixer.c_layernorm(read)
     return Recurrence(
         x=active.float()[..., None],
         step=F.softplus(mixer.dt_proj(step).float()),

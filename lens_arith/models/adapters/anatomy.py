@@ -1,0 +1,158 @@
+"""What each block of one model has, read from its modules. They need hold no weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from lens_arith.core.errors import InputError
+from lens_arith.core.sites import ATTENTION_SITES, RECURRENT_SITES, Layout
+from lens_arith.models.adapters.families import Family
+
+# In the order that a block computes them.
+_ORDER = (
+    *("resid_pre", "q", "k", "v", "pattern", "conv", "gate", "ssm_state", "head", "attn_out"),
+    *("mixer_out", "resid_mid", "router", "neuron", "mlp_out", "resid_post"),
+)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """One block. Paths are within it."""
+
+    kind: str
+    """"attention", "mamba", "mamba2" or "delta"."""
+    mixer: str
+    """The module that moves information between positions."""
+    out: str
+    mlp_out: str | None
+    sites: dict[str, Layout]
+    units: dict[str, int]
+    d_head: int
+    state: int = 0
+    """How many numbers a recurrent state has."""
+    gated: bool = False
+    """Each head's query is followed, in the same projection, by a gate on its output."""
+    lends: bool = False
+    """Later blocks use its keys and values."""
+
+
+def anatomy_of(base: Any, family: Family) -> list[Anatomy]:
+    """`base` is the text model."""
+    if getattr(base.config, "add_cross_attention", False):
+        raise InputError("Models with cross-attention are not supported.")
+    blocks = submodule(base, family.blocks)
+    if family.mixer != "attention":
+        return [_mamba(block, family) for block in blocks]
+    return [
+        (_delta if _has(block, family.delta_net) else _attention)(block, family, base.config)
+        for block in blocks
+    ]
+
+
+def sites_of(layers: list[Anatomy]) -> dict[str, Layout]:
+    """Those that any block has."""
+    found = {kind: layout for layer in layers for kind, layout in layer.sites.items()}
+    return {kind: found[kind] for kind in _ORDER if kind in found}
+
+
+def _mamba(block: nn.Module, family: Family) -> Anatomy:
+    mixer, second = submodule(block, "mixer"), family.mixer == "mamba2"
+    return Anatomy(
+        kind=family.mixer,
+        mixer="mixer",
+        out=family.out,
+        mlp_out=None,
+        sites={kind: own for kind, own in RECURRENT_SITES.items() if kind != "head" or second},
+        units={"head": mixer.num_heads} if second else {},
+        d_head=mixer.head_dim if second else 0,
+        state=mixer.intermediate_size * mixer.ssm_state_size,
+    )
+
+
+def _delta(block: nn.Module, family: Family, config: Any) -> Anatomy:
+    mixer = submodule(block, str(family.delta_net))
+    mlp_out, sites, units = _second_half(block, family, config)
+    return Anatomy(
+        kind="delta",
+        mixer=str(family.delta_net),
+        out=f"{family.delta_net}.out_proj",
+        mlp_out=mlp_out,
+        # Heads have one hook name in all of a model's layers.
+        sites=RECURRENT_SITES | {"head": ATTENTION_SITES["head"]} | sites,
+        units={"head": mixer.num_v_heads} | units,
+        d_head=mixer.head_v_dim,
+        state=mixer.value_dim * mixer.head_k_dim,
+    )
+
+
+def _attention(block: nn.Module, family: Family, config: Any) -> Anatomy:
+    attention, heads = submodule(block, family.attention), config.num_attention_heads
+    d_head = _features(submodule(block, family.out), "in") // heads
+    shared = heads // getattr(attention, "num_key_value_groups", 1)
+    units = dict.fromkeys(["q", "pattern", "head"], heads) | dict.fromkeys("kv", shared)
+    # Gemma 4 borrows keys and values from an earlier block, or takes its keys for values.
+    if getattr(attention, "is_kv_shared_layer", False):
+        del units["k"], units["v"]
+    elif getattr(attention, "use_alternative_attention", False):
+        del units["v"]
+    for kind, path in zip("qkv", family.qkv, strict=False):
+        if kind in units:
+            submodule(block, path)
+    submodule(block, family.attn_out or "")
+    queries = _features(submodule(block, family.qkv[0]), "out")
+    mlp_out, sites, neurons = _second_half(block, family, config)
+    own = {kind: ATTENTION_SITES[kind] for kind in ("resid_pre", *units, "attn_out", "resid_post")}
+    return Anatomy(
+        kind="attention",
+        mixer=family.attention,
+        out=family.out,
+        mlp_out=mlp_out,
+        sites=own | sites,
+        units=units | neurons,
+        d_head=d_head,
+        gated=len(family.qkv) == 3 and queries == 2 * heads * d_head,
+        lends=getattr(attention, "store_full_length_kv", False),
+    )
+
+
+def _second_half(
+    block: nn.Module, family: Family, config: Any
+) -> tuple[str, dict[str, Layout], dict[str, int]]:
+    """The module whose output is `mlp_out`, the MLP's sites, and its neurons."""
+    kinds, units, last = ["mlp_out"], {}, family.down
+    if family.second_norm and not getattr(config, "use_parallel_residual", False):
+        submodule(block, family.second_norm)
+        kinds.append("resid_mid")
+    if _has(block, family.router):
+        kinds.append("router")
+        last = family.mlp or last
+    if "router" not in kinds or _has(block, family.down):
+        kinds.append("neuron")
+        units["neuron"] = _features(submodule(block, family.down), "in")
+    submodule(block, family.mlp_out or last)
+    return family.mlp_out or last, {kind: ATTENTION_SITES[kind] for kind in kinds}, units
+
+
+def _features(projection: Any, side: str) -> int:
+    if found := getattr(projection, f"{side}_features", None):
+        return found
+    transposed = not hasattr(projection, "in_features")  # As GPT-2's are.
+    return projection.weight.shape[(side == "in") != transposed]
+
+
+def _has(owner: nn.Module, path: str | None) -> bool:
+    try:
+        return path is not None and owner.get_submodule(path) is not None
+    except AttributeError:
+        return False
+
+
+def submodule(owner: nn.Module, path: str) -> Any:
+    try:
+        return owner.get_submodule(path)
+    except AttributeError:
+        raise InputError(
+            f"The family's row names {path!r}, which {type(owner).__name__} does not have. "
+            f"It has: {', '.join(name for name, _ in owner.named_children())}."
+        ) from None

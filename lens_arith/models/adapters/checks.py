@@ -1,0 +1,132 @@
+"""Check on a short input that a wrapped model computes what the original does."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from lens_arith.core.errors import InputError
+from lens_arith.models.adapters.adapter import Adapter
+from lens_arith.models.adapters.runner import AdapterRunner
+from lens_arith.models.loans import borrowing, loan_of
+from lens_arith.models.runner import Past, Record, Start
+
+_LENGTH = 8
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+Reference = Callable[[Int[Tensor, "1 pos"]], Tensor]
+Comparison = tuple[str, Tensor, Tensor]
+"""What it means if the two differ, our value, and the model's."""
+
+
+def verify(model: Adapter, reference: Reference | None = None) -> None:
+    """`reference` gives the logits of what the user handed over, if that holds the model."""
+    name, kind = model.cfg.model_name, model.hf_model.config.model_type
+    try:
+        fault = _first_fault(model, lambda: _comparisons(model, reference))
+        windows = [model.setting(window, 0) for window in _WINDOWS]
+        # Some models keep their window in the mask, which we do not see.
+        if not fault and max(windows) and _first_fault(model, lambda: _narrowed(model)):
+            model.cfg.n_ctx = min(model.cfg.n_ctx, *(int(size) for size in windows if size))
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # A row that does not fit can break the model's code anywhere.
+        fault = f"a trial pass raised {type(error).__name__}: {error}"
+        raise InputError(f"{name} cannot be wrapped as a {kind!r} model: {fault}") from error
+    if fault and model.family.verified:
+        raise InputError(
+            f"{name} cannot be wrapped: {fault}. Its config or its modules have something that "
+            f"lens-arith's row for {kind!r} does not cover."
+        )
+    if fault:
+        raise InputError(f"The added row does not describe {name}: {fault}.")
+
+
+@borrowing
+def _first_fault(model: Adapter, comparisons: Callable[[], Iterator[Comparison]]) -> str | None:
+    loan, modules = loan_of(model), list(model.modules())
+    loan.stop_dropout(modules)
+    loan.run_eagerly(modules)
+    for module in modules:  # A user's hooks are not meant for this input, and should not see it.
+        for table in "_forward_hooks", "_forward_pre_hooks":
+            if hooks := vars(module)[table]:
+                loan.set(module, table, type(hooks)())
+    half = model.cfg.dtype.itemsize < 4
+    with torch.no_grad(), torch.autocast(model.cfg.device.type, enabled=False):
+        for fault, ours, theirs in comparisons():
+            if ours.shape != theirs.shape:
+                return fault
+            ours, theirs = (x.cpu().float().nan_to_num(0, 0, 0) for x in (ours, theirs))
+            errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-12)
+            # In half precision, rounding alone can send a token to other experts.
+            if errors.median() > 0.1 if half else errors.max() > 3e-4:
+                return fault
+    return None
+
+
+def _tokens(model: Adapter) -> Int[Tensor, "1 pos"]:
+    """Ordinary ones: a vocabulary's ends hold its special tokens."""
+    cfg = model.cfg
+    ids = cfg.d_vocab // 4 + torch.arange(min(_LENGTH, cfg.n_ctx), device=cfg.device)
+    return ids[None] % cfg.d_vocab
+
+
+def _own_output(model: Adapter, tokens: Int[Tensor, "1 pos"]) -> Tensor:
+    mask, length = torch.ones_like(tokens), tokens.shape[1]
+    if model.family.loader == "Qwen2ForCausalLM" and not model.family.causal:
+        # Dream's own code is Qwen2's with nothing masked.
+        mask = torch.zeros(1, 1, length, length, dtype=model.cfg.dtype, device=tokens.device)
+    return model.hf_model(input_ids=tokens, attention_mask=mask, use_cache=False)[0]
+
+
+def _narrowed(model: Adapter) -> Iterator[Comparison]:
+    """With windows so small that a short input shows them."""
+    for owner in model.base.config, *model.base.modules():
+        for name in _WINDOWS:
+            if isinstance(vars(owner).get(name), int) and vars(owner)[name]:
+                loan_of(model).set(owner, name, 3)
+    tokens = _tokens(model)
+    ours = model(tokens, attention_mask=torch.ones_like(tokens))
+    yield "its window differs", ours, _own_output(model, tokens)
+
+
+def _comparisons(model: Adapter, reference: Reference | None) -> Iterator[Comparison]:
+    runner, tokens = AdapterRunner(model), _tokens(model)
+    own = reference(tokens) if reference else _own_output(model, tokens)
+    kinds = "resid_pre", "head", "attn_out", "mixer_out", "resid_mid", "mlp_out", "resid_post"
+    names = [
+        {kind: layer.sites[kind].name(at) for kind in kinds if kind in layer.sites}
+        for at, layer in enumerate(model.anatomy)
+    ]
+    record = Record() if runner.skips_positions else None
+    seen, hidden = runner.read(tokens, [n for own in names for n in own.values()], record=record)
+    if model.hf_model.get_output_embeddings() is not None:
+        yield "its logits differ from the model's own", runner.unembed(hidden), own
+    else:
+        ours = model(tokens, attention_mask=torch.ones_like(tokens))
+        yield "its output differs from the model's own", ours, own
+    if not runner.plain and model.family.verified:
+        return  # A user's module may do as it likes, since such a model is always run whole.
+    layers = [{kind: seen[name] for kind, name in own.items()} for own in names]
+    for at in layers:
+        middle = at["resid_pre"] + at["attn_out" if "attn_out" in at else "mixer_out"]
+        if "resid_mid" in at:
+            yield "its resid_mid is not resid_pre + attn_out", middle, at["resid_mid"]
+        if model.family.adds_up and not model.family.closing_norm:
+            added = middle + at.get("mlp_out", 0)
+            yield "its residual stream does not add up", added, at["resid_post"]
+    if runner.plain:
+        yield from _shortcuts(runner, tokens, layers, record, hidden)
+
+
+def _shortcuts(
+    runner: AdapterRunner, tokens: Tensor, layers: list[dict[str, Any]], record: Any, whole: Tensor
+) -> Iterator[Comparison]:
+    """A pass that leaves out early blocks and positions, as the analyses' do."""
+    layer = max(runner.n_layers - 2, 0)
+    offset = tokens.shape[1] // 2 if record else 0
+    start = Start(layer, layers[layer]["resid_pre"][:, offset:])
+    past = Past(record, offset) if offset else None
+    part = runner.run(tokens[:, offset:], start=start, past=past, keep=2)
+    yield "a part of a pass differs from the whole", part, whole[:, -2:]
