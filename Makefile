@@ -21,6 +21,7 @@ notebooks: install
 findings: install
 	$(BIN)/lens-arith sweep assets/sweeps/findings.yaml --out runs/findings
 	$(BIN)/python scripts/findings.py runs/findings docs/figures
+	$(BIN)/python scripts/pilot_diagram.py docs/figures/circuit.png
 
 # An estimated hour on one core.
 sizes: install
@@ -33,7 +34,7 @@ sizes: install
 # Hours on one core, and 0.8 GB of snapshots. The table then has one more point.
 sizes-10m: install
 	$(BIN)/lens-arith train --config 10m --seed 1 --out runs/sizes/10m/seed-1 \
-	  --snapshots $$(seq 1000 250 5000) 8000
+	  --snapshots $$(seq 1000 250 5000)
 	$(MAKE) sizes
 
 lint: install

@@ -9,6 +9,7 @@ nav:
   - Manual:
       - api.md
       - numbers.md
+      - circuits.md
       - models.md
       - training.md
       - command-line.md

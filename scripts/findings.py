@@ -12,9 +12,7 @@ import pandas as pd
 import lens_arith as la
 from lens_arith.core import intervals
 from lens_arith.studies.report import quote
-from lens_arith.sweeps.store import Store
 from lens_arith.viz.charts import lines
-from lens_arith.viz.figures import circuit_graph
 
 CHANGE = "change in accuracy"
 
@@ -110,14 +108,6 @@ def figures(parts: dict[str, pd.DataFrame]) -> dict[str, Any]:
             title="Erasing depth from the stream, on nested expressions",
             unit=CHANGE,
         ),
-        "interchange": lines(
-            parts["subspace"],
-            **by_layer,
-            series=["position"],
-            references={"untrained": "untrained model"},
-            title="Swapping a learned subspace of 16 dimensions",
-            unit="answers as predicted",
-        ),
     }
 
 
@@ -136,18 +126,7 @@ def main() -> None:
     controls = ["value", "untrained", "baseline"]
     best("Probes for depth", parts["depth"], ["model"], dict.fromkeys(controls, ".1%"))
     erasure(parts["erase"])
-    place = ["model", "position"]
-    best("Probes for the value", parts["bracket-value"], place, dict.fromkeys(controls, ".2f"))
-    for name in "interchange", "subspace":
-        best(name.capitalize(), parts[name], place, dict.fromkeys(controls[:2], ".1%"))
-    finished = Store(args.sweep).finished()
-    circuits = {job["data"]: r for job, r in finished if job["analysis"] == "find_circuit"}
-    for name, found in circuits.items():
-        print(f"\nThe circuit for {name}:", *found.components, sep=" | ")
-        print(found.table.query(f"size == {len(found.components)}"))
-    circuit = circuits["sums"]
-    drawn = figures(parts) | {"faithfulness": circuit.plot(), "circuit": circuit_graph(circuit)}
-    for name, figure in drawn.items():
+    for name, figure in figures(parts).items():
         la.save_figure(figure, args.figures / f"{name}.png", width=900)
 
 

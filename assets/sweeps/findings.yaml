@@ -8,9 +8,7 @@ data:
   flat: {n: 500, task: {depth: 0, n_operands: 4}}
   nested: {n: 500, task: {depth: [1, 2], n_operands: 4}}
   deep: {n: 500, task: {depth: 3, n_operands: 4}}
-  bracket: {n: 500, task: {depth: 1, redundant: 0, n_operands: 4}}
   few: {n: 300, task: {depth: [1, 2], n_operands: 4}}
-  sums: {n: 150, task: {depth: 1, redundant: 0, n_operands: 3, operators: "+-"}}
   # The same for step-free. They have no product, so that it has right answers to lose.
   flat-pick/two-digit:
     {preset: step-free, n: 500, split: val, task: {depth: 0, n_operands: 4, operators: "+-"}}
@@ -33,18 +31,6 @@ analyses:
   - {analysis: head_scores, models: [pilot, pilot-v2], data: few}
   - {analysis: probe, name: depth, models: [pilot, pilot-v2], data: few, settings: {label: char_depth}}
   - {analysis: erase, models: [pilot, pilot-v2], data: nested, settings: {label: char_depth}}
-  - analysis: probe
-    name: bracket-value
-    models: [pilot, pilot-v2]
-    data: bracket
-    settings: {label: bracket_0_value, kind: quantity, positions: [close_0, equals], per_position: true}
-  - {analysis: interchange, models: [pilot, pilot-v2], data: bracket, settings: {site: resid_post}}
-  - analysis: interchange
-    name: subspace
-    models: [pilot, pilot-v2]
-    data: bracket
-    settings: {site: resid_post, rank: 16, layers: [0, 1, 2], positions: [bracket_0, close_0, equals]}
-  - {analysis: find_circuit, models: pilot, data: [few, sums]}
 
   - analysis: evaluate
     name: evaluate/two-digit

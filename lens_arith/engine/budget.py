@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from lens_arith.core.errors import InputError
 from lens_arith.engine.batches import Batch, Row, batched
+from lens_arith.engine.cache import Cache
 from lens_arith.models.memory import free_memory
 from lens_arith.models.runner import Runner
 
@@ -36,6 +38,12 @@ class Budget:
         fitting = memory // (4 * (runner.n_layers * kept + working))
         self.tokens = max(1, min(fitting, _TOKENS["cpu" if device.type == "cpu" else "gpu"]))
         self.rows, self.batch_size = rows, batch_size
+
+    def as_before(self, cache: Cache) -> "Budget":
+        """Take the size that this work began with, whatever is free now: it names the pieces."""
+        first = cache.get("budget", lambda: {"tokens": np.array([self.tokens])})
+        self.tokens = first["tokens"].item()
+        return self
 
     def map(
         self, work: Callable[[Batch], T], order: Callable[[int], int] | None = None

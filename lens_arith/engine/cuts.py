@@ -38,7 +38,7 @@ def score(
 ) -> Scores:
     """What `sweep` gives, with a cell for each choice."""
     metric.check(rows)
-    budget = Budget(units.runner, rows, ["past"], batch_size, units.floats)
+    budget = Budget(units.runner, rows, ["past"], batch_size, units.floats).as_before(cache)
     bar = tqdm(total=len(rows) * len(choices), unit="run", delay=3, leave=False, disable=None)
 
     def cut(cutter: Cutter, choice: Choice) -> Cut:
@@ -80,7 +80,7 @@ def estimate(
         raise InputError(
             'Gradients need the metric "logit_diff", "prob_diff", "log_prob" or a function.'
         )
-    budget = Budget(units.runner, rows, ["past"], batch_size, units.floats)
+    budget = Budget(units.runner, rows, ["past"], batch_size, units.floats).as_before(cache)
     bar = tqdm(total=len(rows), unit="example", delay=3, leave=False, disable=None)
 
     def piece(cutter: Cutter) -> Arrays:

@@ -137,7 +137,9 @@ class Mean(Edit):
 
         def add(batch: Batch) -> dict[str, Tensor]:
             seen, _ = runner.read(batch.tokens, wanted, stop=stop)
-            return {name: seen[name].sum(0, dtype=torch.float64) for name in wanted}
+            # Apple's GPUs have no float64.
+            wide = torch.float64 if runner.device.type == "cpu" else torch.float32
+            return {name: seen[name].sum(0, dtype=wide).cpu().double() for name in wanted}
 
         kinds = [site.kind for site in wanted.values()]
         for batch, totals in Budget(runner, self.reference, kinds, self.batch_size).map(add):
@@ -152,7 +154,7 @@ class Mean(Edit):
         row = batch.rows[0]
         return Bound(
             {
-                name: self._mean(name, site, row, runner.causal).float()
+                name: self._mean(name, site, row, runner.causal).float().to(runner.device)
                 for name, site in wanted.items()
             }
         )

@@ -19,7 +19,7 @@ from lens_arith.core.features import Chunks
 from lens_arith.core.results import Result, versions
 from lens_arith.core.sites import Site
 from lens_arith.core.storage import digest, revision
-from lens_arith.engine import fit, gradients, summary
+from lens_arith.engine import fit, gradients, rounding_noise, summary
 from lens_arith.engine.batches import Batch, Row, encode
 from lens_arith.engine.budget import Budget
 from lens_arith.engine.cache import Cache, cache_of
@@ -27,7 +27,7 @@ from lens_arith.engine.cells import Cell, content_of
 from lens_arith.engine.edits import Donated
 from lens_arith.engine.labelled_tokens import token_labels
 from lens_arith.engine.labels import By, by_token, group_labels
-from lens_arith.engine.metrics import Measure, Metric, scale_of
+from lens_arith.engine.metrics import TOKEN, Measure, Metric, scale_of
 from lens_arith.engine.selection import Indices, Key, components_of
 from lens_arith.engine.store import features
 from lens_arith.engine.sweep import Scores, sweep
@@ -90,7 +90,7 @@ class Experiment:
                 "cover. Remove them, or leave out the store."
             )
         self._cache = Pieces(Path(store)).cache() if store else cache_of(model)
-        self._warned = set[str]()
+        self._warned, self._noise = set[str](), list[str]()
         self._identity = cache(self.runner.identity)  # Hashing a large model is slow.
         listed, fitting = as_examples(examples), [] if train is None else as_examples(train)
         group_labels(listed, by)
@@ -200,6 +200,19 @@ class Experiment:
             column, or one for each answer token.
         """
         metric = self._metric(metric)
+        scores = self._sweep(cells, metric, order)
+        dtype = next(self.runner.model.parameters()).dtype
+        unchecked = any(cells) and metric.measure != TOKEN and not self._noise
+        if dtype in rounding_noise.HALVES and unchecked:
+            nudged = self._sweep(rounding_noise.nudges(cells, dtype), metric, order)
+            if message := rounding_noise.doubt(scores, nudged, self._model()["dtype"]):
+                self._noise.append(message)
+                warn(message)
+        return scores
+
+    def _sweep(
+        self, cells: Sequence[Cell], metric: Metric, order: Callable[[int], int] | None
+    ) -> Scores:
         kept = self._within(lambda: ["sweep", content_of(cells), metric.content()])
         options: dict[str, Any] = {"batch_size": self.batch_size, "order": order, "cache": kept}
         return sweep(self.runner, self.rows, cells, metric, **options)
@@ -296,7 +309,7 @@ class Experiment:
         """
         with self.runner.inference():
             budget = Budget(self.runner, self.rows, kinds, self.batch_size)
-            parts = [(b.indices, own.double().cpu().numpy()) for b, own in budget.map(work)]
+            parts = [(b.indices, own.cpu().double().numpy()) for b, own in budget.map(work)]
         values = np.full((len(self.rows), *max(own.shape[1:] for _, own in parts)), np.nan)
         for indices, own in parts:
             place: Any = indices, *map(slice, own.shape[1:])
@@ -367,6 +380,7 @@ class Experiment:
             if message not in self._warned:
                 self._warned.add(message)
                 warn(message)
+        doubts += self._noise
         origin = self._model() | {"data": data_hash(self.examples), "versions": versions()}
         origin |= token_labels(self.runner, self.rows)
         origin |= {"settings": {}, **({"warnings": doubts} if doubts else {})}

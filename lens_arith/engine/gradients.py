@@ -89,7 +89,8 @@ def attribute(
 
     values = np.empty((len(cells) + 2, len(rows), 1))
     with runner.inference():
-        for batch, scored in Budget(runner, rows, runner.sites, batch_size).map(work):
+        budget = Budget(runner, rows, runner.sites, batch_size).as_before(cache)
+        for batch, scored in budget.map(work):
             values[:, batch.indices, 0] = scored
     return Scores.stacked(values)
 

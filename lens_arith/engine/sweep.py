@@ -67,7 +67,7 @@ def sweep(
     named = (as_positions(where) or () for t in targets for where in (t.site.positions, t.spared))
     check_positions(rows, sorted({p for positions in named for p in positions}, key=str))
     kinds = [target.site.kind for target in targets]
-    budget = Budget(runner, rows, [*kinds, "past"] if cells else [], batch_size)
+    budget = Budget(runner, rows, [*kinds, "past"] if cells else [], batch_size).as_before(cache)
     values = np.full((len(cells) + 2, len(rows), metric.columns(rows)), np.nan)
 
     def work(batch: Batch) -> np.ndarray:

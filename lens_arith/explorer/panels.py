@@ -117,7 +117,7 @@ def panels(session: Session, *, live: bool) -> dict[str, str]:
     tokens = [_visible(decode([token])) for token in row.ids]
     attention = None
     if state.pattern is not None:
-        pattern = state.pattern.double().numpy().round(4).tolist()
+        pattern = state.pattern.cpu().double().numpy().round(4).tolist()
         attention = json.dumps(
             {"attention": pattern, "tokens": tokens, "maskUpperTri": subject.causal}
         )

@@ -67,7 +67,7 @@ class Patching(SlowWork):
 
     def _scores(self, hidden: Tensor | None) -> list[float]:
         assert hidden is not None
-        scores = self._passes.score(hidden).double().view(-1, len(self._passes.batch))
+        scores = self._passes.score(hidden).cpu().double().view(-1, len(self._passes.batch))
         return (scores[:, 0] - scores[:, 1:].sum(1)).tolist()
 
     def steps(self) -> Iterator[float]:

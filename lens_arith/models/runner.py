@@ -14,6 +14,7 @@ from lens_arith.core.errors import InputError, unknown
 from lens_arith.core.sites import Layout, Site, layout_in
 from lens_arith.core.storage import digest
 from lens_arith.models.hashing import hash_weights
+from lens_arith.models.kernels import Packed, fuse
 from lens_arith.models.loans import borrowing, loan_of
 from lens_arith.models.modules import runs_user_code
 from lens_arith.models.ports import INLET, Port
@@ -85,6 +86,7 @@ class Runner(ABC):
         self.d_vocab: int = model.cfg.d_vocab_out
         self.causal = model.cfg.attention_dir == "causal"
         self.loan, self._modules, self._inferring = loan_of(model), list(model.modules()), False
+        self._packed: Packed | None = None
         weights = dict(model.named_parameters())
         if absent := next((name for name, own in weights.items() if own.is_meta), None):
             raise InputError(
@@ -214,12 +216,13 @@ class Runner(ABC):
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No gradients, and no dropout in each pass. Between passes the model is as it was."""
-        before, self._inferring = self._inferring, True
+        before = self._inferring, self._packed
+        self._inferring, self._packed = True, self._packed or Packed(self._modules)
         try:
             with torch.no_grad():
                 yield
         finally:
-            self._inferring = before
+            self._inferring, self._packed = before
 
     def check_gradients(self) -> None:
         if self._for_inference and torch.is_grad_enabled():
@@ -234,6 +237,10 @@ class Runner(ABC):
             self.loan.run_eagerly(self._modules)
         if self._inferring:
             self.loan.stop_dropout(self._modules)
+        if self._packed and self.plain:
+            fuse(self.loan, self._modules)
+            if not torch.is_grad_enabled():
+                self._packed.lend(self.loan)
 
     def leaving(self, layer: int, resid_post: Float[Tensor, "batch pos d"]) -> Tensor:
         """What a block hands on, given its `resid_post`. A post-norm block still norms it."""

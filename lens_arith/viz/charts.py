@@ -243,7 +243,9 @@ def lines(
 
 def log_axis(figure: go.Figure, values: pd.Series) -> go.Figure:
     ticks = [m * 10**power for power in range(-3, 10) for m in (1, 2, 5)]
-    shown = [tick for tick in ticks if values.min() <= tick <= values.max()]
+    shown = [tick for tick in ticks if values[values > 0].min() <= tick <= values.max()]
+    if len(shown) > 9:
+        shown = [tick for tick in shown if f"{tick:e}".startswith("1")]
     return figure.update_xaxes(type="log", tickvals=shown if len(shown) > 1 else None)
 
 

@@ -106,10 +106,10 @@ class _Layout:
         def clearance(arc: Points) -> float:
             return float(np.linalg.norm(arc - others, axis=1).min(initial=0.85 * _NODE))
 
-        bends = sorted(np.arange(-8, 9) / 8 * min(length / 4, 2 * _ROW), key=abs)
-        return max(
-            (line + np.outer(across, bend * 4 * t * (1 - t)) for bend in bends), key=clearance
-        )
+        bends = sorted(np.arange(-16, 17) / 16 * min(length / 4, 2 * _ROW), key=abs)
+        arcs = (line + np.outer(across, bend * 4 * t * (1 - t)) for bend in bends)
+        low, high = line[1].min() - 0.45 * _ROW, line[1].max() + 0.45 * _ROW
+        return max((a for a in arcs if low <= a[1].min() <= a[1].max() <= high), key=clearance)
 
 
 def _draw_arrows(figure: go.Figure, layout: _Layout, arrows: list[_Arrow], unit: str) -> None:
@@ -123,7 +123,7 @@ def _draw_arrows(figure: go.Figure, layout: _Layout, arrows: list[_Arrow], unit:
             x=x,
             y=y,
             mode="lines+markers",
-            line={"width": 0.6 + 4 * size, "color": COLOURS[hinders], "backoff": _NODE / 2 + 5},
+            line={"width": 0.6 + 4 * size, "color": COLOURS[hinders], "backoff": 0},
             marker={"size": [0] * (len(x) - 1) + [7 + 6 * size], "opacity": 1, **tip},
             opacity=0.3 + 0.6 * size,
             hovertext=f"{text(said)}<br>{unit}: {arrow.effect:+.3g}<br>{arrow.inputs}",

@@ -142,6 +142,7 @@ def _chart(table: pd.DataFrame, keys: list[str], figure: Figure, percent: bool) 
         )
     if figure.x:
         series = [key for key in keys if key != figure.x]
+        table = table[table[figure.x] > 0] if figure.log_x else table
         drawn = lines(table, x=[figure.x], series=series, **beside, **shared)
         return log_axis(drawn, table[figure.x]) if figure.log_x else drawn
     places = [key for key in ("component", "layer", "head", *_ACROSS) if key in keys]

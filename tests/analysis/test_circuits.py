@@ -5,6 +5,8 @@ import zoo
 
 import lens_arith as la
 from lens_arith.core import intervals
+from lens_arith.engine.paths import Paths
+from lens_arith.models.loading import runner_for
 from lens_arith.tasks.counterfactuals import counterfactuals
 from lens_arith.tasks.expressions import parse, to_example
 from lens_arith.viz.figures import circuit_graph
@@ -67,8 +69,11 @@ def test_gradients_agree_with_exact_patching_for_a_small_change(name, receiver):
     assert all(weight.grad is None for weight in model.parameters())
 
 
+NO_SUM = ("bert", "dream", "gemma2", "gemma4")
+
+
 @torch.no_grad()
-@pytest.mark.parametrize("name", [n for n in zoo.ALL if n not in ("bert", "gemma2", "dream")])
+@pytest.mark.parametrize("name", [name for name in zoo.ALL if not name.startswith(NO_SUM)])
 def test_direct_attributions_sum_to_the_logit_difference(name):
     model = zoo.small(name)
     result = la.attribute_logits(model, [la.Example("99+1=", "100")], versus=["101"])
@@ -224,3 +229,24 @@ def test_gpt2_has_the_published_indirect_object_heads():
     )
     assert set(scores.index[:2]) == {(10, 7), (11, 10)} and scores.iloc[1] < 0
     assert {(9, 9), (7, 9), (8, 6), (8, 10)} <= set(scores.index[-6:])
+
+
+@pytest.mark.parametrize("name", zoo.ALL)
+def test_paths_by_block_equal_paths_by_whole_passes(name, monkeypatch):
+    model = zoo.small(name)
+    clean, corrupted = la.tasks.arithmetic_pairs(3, n_operands=2, depth=0)
+    runner = runner_for(model)
+    sender = "head" if runner.has("head", 0) else "mixer_out"
+    inside = [kind for kind in ("q", "v", "neuron") if runner.has(kind, 2)]
+    for receiver in ["logits", *(la.Site(kind, 2) for kind in inside)]:
+        options = {"site": sender, "layers": 0, "receiver": receiver, "normalize": False}
+        try:
+            fast = la.patch(model, clean, corrupted, **options).table
+        except la.InputError as error:
+            assert not runner.holdable, error
+            return
+        with monkeypatch.context() as patched:
+            patched.setattr(Paths, "naive", True)
+            whole = la.patch(model, clean, corrupted, **options).table
+        np.testing.assert_allclose(fast["value"], whole["value"], atol=1e-4, rtol=0)
+        assert whole["effect"].abs().max() > 1e-4

@@ -27,8 +27,10 @@ def test_the_demo_draws_every_figure_offline(tmp_path, cli, browse):
     assert (
         page.locator(".figure").count()
         == page.locator(".figure:has(.main-svg .cartesianlayer)").count()
-        == 10
+        == 12
     )
+    circuit = la.load_result(tmp_path / "results" / "circuit.json")
+    assert f"For (a+b)*c, {len(circuit.components)} of its 220 parts keep" in out
     findings = page.locator(".finding:has(.figure)").all()
     said = [" ".join(finding.locator("h2, p").all_inner_texts()) for finding in findings]
     assert said == out.strip().split("\n\n") and 3 <= len(said) <= 5

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lens_arith.analysis.causal.pairs import Pairs, of_both_answers
-from lens_arith.core import arguments, intervals
+from lens_arith.core import arguments, intervals, wording
 from lens_arith.core.errors import InputError, warn
 from lens_arith.core.examples import Examples
 from lens_arith.core.figure import Figure
@@ -25,12 +25,23 @@ _MOST_VALUES = 2**28
 _POOR = 0.5
 
 
+def _sentence(result: Result) -> str:
+    top, settings = result.table.iloc[0], result.provenance["settings"]
+    exact = f", and {wording.quote(top, 'exact', '')} patched exactly" if "exact" in top else ""
+    return (
+        f"Of {len(result.table):,} edges, {wording.component(top[result.keys].to_dict())} changes "
+        f"the {wording.metric_name(settings['metric'])} most: by {wording.quote(top, style='')} "
+        f"as estimated{exact}."
+    )
+
+
 @analysis(
     figure=Figure(
         "The strongest edges, estimated from gradients",
         "change in {metric}",
         top=25,
         references={"exact": "patched exactly"},
+        sentence=_sentence,
     ),
     steps=arguments.count,
     check=arguments.natural,

@@ -27,12 +27,12 @@ _NODES, _FEW_NODES = 60, 12
 _LARGE = 10**7
 
 
-def _is_large(runner: Runner) -> bool:
+def is_large(runner: Runner) -> bool:
     return sum(weight.numel() for weight in runner.model.parameters()) > _LARGE
 
 
 def default_paths(runner: Runner) -> int:
-    return _FEW_NODES if _is_large(runner) else _NODES
+    return _FEW_NODES if is_large(runner) else _NODES
 
 
 def _in_order(sites: Sequence[Site], places: Sequence[object]) -> list[Site]:
@@ -83,7 +83,7 @@ def _paths(trial: Trial, tokens: list[Site], nodes: list[Site], seed: int) -> li
     usable = [i for i, row in enumerate(rows) if paired or lengths[row.prompt_length] > 1]
     if not usable or not nodes:
         return []
-    count = min(len(usable), _FEW_EXAMPLES if _is_large(runner) else _EXAMPLES)
+    count = min(len(usable), _FEW_EXAMPLES if is_large(runner) else _EXAMPLES)
     members = random.Random(seed).sample(sorted(usable, key=lambda i: rows[i].ids), count)
     some = [rows[i] for i in members]
     edit: Any = trial.edit

@@ -50,7 +50,12 @@ def _sentence(result: Result) -> str:
 
 @analysis(
     figure=Figure(
-        "Held-out faithfulness by size", "share of {metric} kept", x="size", sentence=_sentence
+        "Held-out faithfulness by size",
+        "share of {metric} kept",
+        x="size",
+        log_x=True,
+        references={"removed": "all but the set found"},
+        sentence=_sentence,
     ),
     train=examples_or_pairs,
     test=examples_or_pairs,

@@ -7,7 +7,7 @@ from tqdm.auto import tqdm
 
 from lens_arith.core.examples import Example
 from lens_arith.models.loading import runner_for
-from lens_arith.studies.arithmetic import accuracy, depth, heads, tracing
+from lens_arith.studies.arithmetic import accuracy, circuit, depth, heads, tracing
 from lens_arith.studies.arithmetic.data import Sets, from_examples, generated
 from lens_arith.studies.arithmetic.study import Study
 from lens_arith.studies.report import Report
@@ -18,6 +18,7 @@ _PARTS = {
     "heads, together": heads.cumulatively,
     "unseen depth": heads.at_unseen_depth,
     "patching": tracing.patching,
+    "circuit": circuit.search,
     "depth probes": depth.probes,
     "attention": tracing.attention_maps,
 }

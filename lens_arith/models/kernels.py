@@ -1,0 +1,88 @@
+"""Quicker routes to the same numbers, lent to a model for each pass of an analysis."""
+
+import timeit
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from lens_arith.models.loans import Loan
+
+_SMALLEST = 2**18  # Weights in a matrix. A smaller one is multiplied in the processor's cache.
+_MOST_BYTES = 512 * 2**20
+_ROWS_FIRST = 512  # Packing costs about what it saves on so many rows.
+_GAIN = 1.2  # Well above a timing's noise, so that one machine always makes the same choice.
+
+
+def fuse(loan: Loan, modules: Iterable[nn.Module]) -> None:
+    """GPT-2's GELU is eight operations, which take half as long as its MLP's products."""
+    for module in modules:
+        if type(module) is NewGELUActivation:
+            loan.replace(module, "forward", partial(F.gelu, approximate="tanh"))
+
+
+def _pack(weight: Float[Tensor, "out d"]) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS_FIRST)
+
+
+def _multiply(x: Float[Tensor, "... d"], packed: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+
+
+@cache
+def packing_pays() -> bool:
+    """Whether oneDNN beats the default here. It does on AMD's processors, and not on Intel's."""
+    built = torch.backends.mkldnn.is_available()
+    if not (built and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    x, weight = torch.ones(192, 512), torch.ones(512, 512)
+    rivals = partial(F.linear, x, weight), partial(_multiply, x, _pack(weight), None)
+    rounds = [[timeit.timeit(rival, number=1) for rival in rivals] for _ in range(6)]
+    default, packed = map(min, zip(*rounds, strict=True))
+    return default > _GAIN * packed
+
+
+def _is_packable(module: Any) -> bool:
+    weight = module.weight if type(module) in (nn.Linear, Conv1D) else None
+    return (
+        type(weight) is nn.Parameter
+        and (weight.device.type, weight.dtype) == ("cpu", torch.float32)
+        and weight.numel() >= _SMALLEST
+        and not weight.is_inference()  # Those count no changes.
+    )
+
+
+class Packed:
+    """Copies of weights in oneDNN's layout, made once a matrix has had enough work.
+
+    No gradient passes through them, and they last for one sweep. A change through `.data` leaves no
+    trace on a tensor, so between two calls of the user's no copy can be trusted.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = list(filter(_is_packable, modules))
+        self._rows = Counter[nn.Module]()
+        self._copies: dict[nn.Module, tuple[Any, Tensor]] = {}
+
+    def lend(self, loan: Loan) -> None:
+        for module in self._modules if self._modules and packing_pays() else ():
+            loan.replace(module, "forward", partial(self._forward, module))
+
+    def _forward(self, module: Any, x: Float[Tensor, "... d"]) -> Float[Tensor, "... out"]:
+        weight = module.weight
+        state = weight.data_ptr(), weight._version
+        self._rows[module] += x.numel() // x.shape[-1]
+        if self._copies.get(module, [None])[0] != state:
+            self._copies.pop(module, None)
+            used = sum(4 * copy.numel() for _, copy in self._copies.values())
+            if self._rows[module] < _ROWS_FIRST or used + weight.nbytes > _MOST_BYTES:
+                return type(module).forward(module, x)
+            self._copies[module] = state, _pack(weight.T if type(module) is Conv1D else weight)
+        return _multiply(x, self._copies[module][1], module.bias)
