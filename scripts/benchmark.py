@@ -1,6 +1,6 @@
 """Time the sweep engine beside TransformerLens, a careful loop and nnsight, and compare values.
 
-    python scripts/benchmark.py [--only distilgpt2 pilot scaling] [--threads 1] [--device cuda]
+    python scripts/benchmark.py [--only distilgpt2 paths pilot] [--threads 1] [--device cuda]
 
 Ours is timed on its first call in a fresh process, with its late imports and provenance. Loading
 the model is timed on neither side, and caching the clean run on both. nnsight is optional.
@@ -26,6 +26,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import lens_arith as la
+from lens_arith.models import kernels
 
 # The source, the blocks, and the projection that reads the heads.
 MODELS = {
@@ -252,11 +253,34 @@ def patching_rows(args: argparse.Namespace, name: str, rate: float) -> None:
             raise SystemExit("The values disagree.")
 
 
+def path_rows(device: str) -> None:
+    """Each of distilgpt2's heads along its direct paths, against the same heads patched plainly."""
+    model = load("distilgpt2", device)
+    receivers = {"the logits": "logits", "head 4.3's values": la.Site("v", 4, head=3)}
+    for differ in ("near the end", "in the first token"):
+        patch = partial(la.patch, model, *pairs(differ), site="head", normalize=False)
+        plain = min(timed(patch)[0] for _ in range(2))
+        ratios = (
+            f"to {name} {timed(partial(patch, receiver=receiver))[0] / plain:.2f}x"
+            for name, receiver in receivers.items()
+        )
+        print(f"\nPrompts that differ {differ}: plain {plain:.2f} s; paths {', '.join(ratios)}")
+
+
+def best_rate(device: str) -> float:
+    """Operations a second in a large product, by the faster of the kernels that we choose from."""
+    square = torch.randn(2048, 2048, device=device)
+    products = [partial(torch.mm, square, square)]
+    if device == "cpu" and kernels.packing_pays():
+        products.append(partial(kernels._multiply, square, kernels._pack(square), None))
+    return 2 * 2048**3 / min(timed(product)[0] for product in products * 5)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parts = [*MODELS, "pilot", "scaling"]
+    parts = [*MODELS, "paths", "pilot", "scaling"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -271,8 +295,7 @@ def main() -> None:
     # These go first: a child's peak memory starts from its parent's.
     own = fresh(args, "pilot", 1000) if {"pilot", "scaling"} & set(args.only) else {}
     large = fresh(args, "pilot", 10_000) if "scaling" in args.only else {}
-    square = torch.randn(2048, 2048, device=args.device)
-    rate = 2 * 2048**3 / min(timed(lambda: square @ square)[0] for _ in range(5))
+    rate = best_rate(args.device)
     print(
         f"{args.device}, {args.threads} thread(s), {rate / 1e9:.0f} GFLOP/s in a large matrix "
         "product\n"
@@ -284,6 +307,8 @@ def main() -> None:
     print("|---" * 8 + "|")
     for name in (name for name in MODELS if name in args.only):
         patching_rows(args, name, rate)
+    if "paths" in args.only:
+        path_rows(args.device)
     if "pilot" in args.only:
         gaps = []
         model, examples = la.load("pilot", device=args.device), la.tasks.arithmetic(1000)

@@ -1,6 +1,7 @@
 """Check on a short input that a wrapped model computes what the original does."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -52,8 +53,9 @@ def _first_fault(model: Adapter, comparisons: Callable[[], Iterator[Comparison]]
         for table in "_forward_hooks", "_forward_pre_hooks":
             if hooks := vars(module)[table]:
                 loan.set(module, table, type(hooks)())
-    half = model.cfg.dtype.itemsize < 4
-    with torch.no_grad(), torch.autocast(model.cfg.device.type, enabled=False):
+    half, device = model.cfg.dtype.itemsize < 4, model.cfg.device.type
+    cast = torch.is_autocast_enabled(device)  # Some devices refuse even to turn it off.
+    with torch.no_grad(), torch.autocast(device, enabled=False) if cast else nullcontext():
         for fault, ours, theirs in comparisons():
             if ours.shape != theirs.shape:
                 return fault
