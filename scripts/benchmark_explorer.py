@@ -67,9 +67,10 @@ def pilot(notebook: Notebook) -> None:
     parts = [f"head {layer}.{head}" for layer in range(4) for head in range(4)]
     row(view, "pilot", "A click", clicks(view, [*parts, *(f"MLP {at}" for at in range(4))]))
     timed(view, 'button:text("Reset")')
-    row(view, "pilot", "A new prompt", entries(view, "prompt", (f"({a}+4)*5=" for a in range(10))))
+    prompts = (f"({a}+3)*5=" for a in range(1, 10))
+    row(view, "pilot", "A new prompt, with its ablation map", entries(view, "prompt", prompts))
     # They differ in the first operand, so that nearly every token has to be run again.
-    seconds = (f"({a}+4)*5=" for a in range(1, 9))
+    seconds = (f"({a}+3)*5=" for a in range(1, 9))
     row(view, "pilot", "A patching map", entries(view, "corrupted", seconds))
 
 

@@ -62,16 +62,16 @@ def output(page):
     return list(rows.values())[-1]
 
 
-def patched(page):
+def patched(page, verb="restores"):
     """By part and token, as the tooltips have them."""
     found = {}
-    for cell in page.select('td[title*="restores"]'):
-        part, value = cell["title"].split(", ")[0], cell["title"].split("restores ")[1].split()[0]
+    for cell in page.select(f'td[title*="{verb}"]'):
+        part, value = cell["title"].split(", ")[0], cell["title"].split(f"{verb} ")[1].split()[0]
         found[part, json.loads(cell["data-do"])[2]] = float(value)
     return found
 
 
-def patched_by_api(result):
+def patched_by_api(result, value=lambda row: row["value"]):
     names = {"mlp_out": "MLP", "mixer_out": "mixer"}
 
     def name(row):
@@ -80,7 +80,7 @@ def patched_by_api(result):
         return f"{names.get(kind, kind)} {row['layer']}{head}"
 
     rows = result.table.to_dict("records")
-    return {(name(row), row.get("position")): row["value"] for row in rows}
+    return {(name(row), row.get("position")): value(row) for row in rows}
 
 
 def repeated(model, view):

@@ -66,6 +66,8 @@ function render({ model, el }) {
     const show = () => {
       morph(panel, model.get(trait));
       keepTabStop(root, focused);
+      // The same explorer may be shown, and typed in, under another cell.
+      if (root.dataset.acting === "false") fill();
     };
     model.on(`change:${trait}`, show);
     show();

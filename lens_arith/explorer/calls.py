@@ -23,21 +23,25 @@ def calls(session: Session) -> str:
     lines = [f"example = {_example(example, [name for name in example.spans if name in named])}"]
     if second := state.choices.corrupted:
         lines.append(f"corrupted = {_example(session.question(second)[0].row.example)}")
+    method = state.choices.method
+    ablation: dict[str, Any] = {"method": method}
+    if method == CORRUPTED:
+        ablation = {"method": "resample", "reference": _Name("corrupted")}
+    elif subject.reference and method != "zero":
+        ablation["reference"] = _Name("view.reference")
+    ablation["metric"] = "log_prob"
     if options:
         options |= {"keep": _Name("view.circuit")} if "keep" in options else {}
-        options["method"] = method = state.choices.method
-        if method == CORRUPTED:
-            options |= {"method": "resample", "reference": _Name("corrupted")}
-        elif subject.reference and method != "zero":
-            options["reference"] = _Name("view.reference")
-        scoring = {"metric": "log_prob", "by": "answer_token"}
-        lines.append(_call("ablated = la.ablate", "model, example", options | scoring))
+        options |= ablation | {"by": "answer_token"}
+        lines.append(_call("ablated = la.ablate", "model, example", options))
     else:
         lines.append(_call("lens = la.logit_lens", "model, example", {"by": "answer_token"}))
-    if patching := state.patching:
-        kinds = list(dict.fromkeys(part.kind for part in subject.parts))
-        settings = {"site": kinds, "per_position": True, "metric": patching.metric}
+    cells = {"site": list(dict.fromkeys(p.kind for p in subject.parts)), "per_position": True}
+    if state.patching:
+        settings = cells | {"metric": state.patching.metric}
         lines.append(_call("patched = la.patch", "model, example, corrupted", settings))
+    elif state.ablating:
+        lines.append(_call("each = la.ablate", "model, example", cells | ablation))
     return "\n".join(lines)
 
 

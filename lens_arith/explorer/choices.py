@@ -20,6 +20,8 @@ class Choices:
     """The part whose attention or neurons are shown."""
     token: int | None = None
     """Where neurons are read. The default is the prompt's last token."""
+    shaded: bool = False
+    """Whether the map shows what ablating each cell costs, when there is no second prompt."""
 
     def toggled(self, part: int, token: int | None, length: int) -> "Choices":
         others = {spot for spot in self.ablated if spot[0] != part}

@@ -90,7 +90,8 @@ def _map(session: Session) -> _Map:
     layers = [(layer, list(own)) for layer, own in grouped]
     fitting = max(1, _COLUMNS // max(len(own) for _, own in layers))
     size = math.ceil(len(layers) / math.ceil(len(layers) / fitting))
-    values = state.patching.values if state.patching else {}
+    effects = state.patching or state.ablating
+    values = effects.values if effects else {}
     members, cut, error = Counter[Spot](), set[Spot](), ""
     try:
         members = session.circuit.spots(state.question.row, parts) if session.circuit else members

@@ -16,6 +16,7 @@ from lens_arith.explorer.ablation import EditOf, ablated, unedited
 from lens_arith.explorer.answer import Answer, answer
 from lens_arith.explorer.choices import CORRUPTED, Choices
 from lens_arith.explorer.circuit import Circuit
+from lens_arith.explorer.effects import Ablating
 from lens_arith.explorer.neurons import NeuronStudy, position_of
 from lens_arith.explorer.parts import sites_of
 from lens_arith.explorer.patching import Patching
@@ -27,8 +28,9 @@ from lens_arith.models.runner import Runner
 T = TypeVar("T")
 Action = Sequence[Any]
 """A verb and its arguments, such as `["ablate", 3, 8]`."""
+_LOOKING = "selected", "token", "shaded"
 _TOP_NEURONS = 6
-_SECONDS_A_TURN = 0.15
+_SECONDS_A_TURN = 0.1
 
 
 @dataclass
@@ -45,6 +47,7 @@ class State:
     notes: list[str]
     patching: Patching | None = None
     patching_error: str = ""
+    ablating: Ablating | None = None
     pattern: Tensor | None = None
     pattern_is_edited: bool = False
     neurons: dict[int, tuple[float, float | None]] = field(default_factory=dict)
@@ -59,7 +62,8 @@ class State:
 
     @property
     def unfinished(self) -> list[SlowWork]:
-        return [work for work in (self.study, self.patching) if work and not work.finished]
+        slow = self.study, self.patching, self.ablating
+        return [work for work in slow if work and not work.finished]
 
 
 def _noted(work: Callable[[str], T]) -> Callable[[str], tuple[T, list[str]]]:
@@ -81,6 +85,7 @@ class Session:
         self.question = lru_cache(16)(_noted(subject.question))
         self._unedited = lru_cache(2)(self._run_unedited)
         self._patching = lru_cache(2)(self._start_patching)
+        self._ablating = lru_cache(4)(self._start_ablating)
         self._study = lru_cache(16)(lambda *what: NeuronStudy(subject, *what))
 
     def start(self, choices: Choices) -> None:
@@ -97,7 +102,10 @@ class Session:
         self.error = ""
         for verb, *given in actions:
             if verb == "undo":
-                choices = history.pop() if history else choices
+                earlier = history.pop() if history else choices
+                looking = {name: getattr(choices, name) for name in _LOOKING}
+                length = len(self.question(earlier.prompt)[0].row.ids)
+                choices = replace(earlier, **looking).within(length)
                 continue
             try:
                 chosen = self._apply(choices, notes, verb, *given)
@@ -105,7 +113,7 @@ class Session:
                 self.error = str(error)
                 continue
             # Looking at another part is no step to undo.
-            if replace(chosen, selected=choices.selected, token=choices.token) != choices:
+            if verb not in _LOOKING and chosen != choices:
                 history.append(choices)
             choices = chosen
         try:
@@ -121,9 +129,7 @@ class Session:
         if verb == "ablate":
             length = len(self.question(choices.prompt)[0].row.ids)
             return choices.toggled(given[0], given[1], length).within(length)
-        check_choice(
-            "action", verb, ["prompt", "corrupted", "method", "alone", "selected", "token"]
-        )
+        check_choice("action", verb, ["prompt", "corrupted", "method", "alone", *_LOOKING])
         chosen = replace(choices, **{verb: given[0]})
         check_choice("method", chosen.method, self.subject.methods)
         if verb == "corrupted":
@@ -152,7 +158,10 @@ class Session:
         rows = [self.question(prompt)[0].row for prompt in (clean, corrupted)]
         subject, runner = self.subject, runner_for(self.subject.model)
         with runner.inference(), noting([]):  # Each prompt's question has given its warnings.
-            return Patching(runner, subject.parts, rows[0], rows[1], subject.tokens_a_step)
+            return Patching(subject, runner, rows[0], rows[1])
+
+    def _start_ablating(self, prompt: str, method: str) -> Ablating:
+        return Ablating(self.subject, self.question(prompt)[0].row, method)
 
     def _hooks(self, runner: Runner, selected: int | None) -> list[str]:
         """Where the selected part's pattern or neurons are, if it has them."""
@@ -209,6 +218,8 @@ class Session:
                 state.patching = self._patching(choices.prompt, choices.corrupted)
             except InputError as error:
                 state.patching_error = str(error)
+        elif choices.shaded and choices.method != CORRUPTED:
+            state.ablating = self._ablating(choices.prompt, choices.method)
         return state
 
     def _add_detail(self, state: State, runner: Runner, names: list[str]) -> None:

@@ -197,6 +197,9 @@ def explore(
 ) -> Explorer:
     """Explore a model in a notebook: type prompts, and click heads and MLPs to ablate them.
 
+    Its map shows what ablating each head and MLP at each token costs the answer. On a model of over
+    2M parameters, that waits for a button.
+
     Args:
         prompt: A text or an `Example`. Where no right answer is known, the model's own is scored.
         corrupted: A second prompt of as many tokens. The map then shows how much of the first
@@ -241,6 +244,7 @@ def explore(
         ablated=spots_of(components or (), row, subject.parts),
         selected=owners(select, subject.parts)[0] if select else None,
         token=tokens_of(select, row)[-1] if select and select.positions else None,
+        shaded=subject.is_small,
     )
     session.start(choices)
     return Explorer(session)

@@ -1,12 +1,13 @@
 """Undoing, bad input, slow work, and the saved page."""
 
+import json
 import threading
 import warnings
 
 import pytest
 import zoo
 from bs4 import BeautifulSoup
-from clicking import TASK, ablate, act, lens, patched, request, shown, text
+from clicking import TASK, ablate, act, lens, patched, request, select, shown, text
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,6 +34,13 @@ def test_clicks_toggle_and_can_be_undone_or_reset(view):
     assert view.components == both
     act(view, one, ablate(view, "MLP 0", 0))
     assert view.components == [la.Site("mlp_out", 0, positions=range(1, 11))]
+
+
+def test_undo_goes_on_looking_at_the_same_part(view):
+    act(view, ablate(view, "MLP 0"), select(view, "MLP 3"), ["token", 2])
+    assert "MLP 3 The most active at 3 (token 2)" in text(act(view, ["undo"]), ".la-detail")
+    act(view, ["prompt", "(3+4)*5+1-2="], ["token", 12])
+    assert "at = (token 8)" in text(act(view, ["undo"]), ".la-detail")
 
 
 _CELLS = st.tuples(st.just("ablate"), st.integers(0, 14), st.none() | st.integers(0, 4))
@@ -110,6 +118,22 @@ def test_a_large_model_opens_before_its_slow_work_and_is_saved_after_it(monkeypa
     view.save(tmp_path / "page.html")
     saved = BeautifulSoup((tmp_path / "page.html").read_text(encoding="utf-8"), "html.parser")
     assert len(patched(saved)) == len(saved.select("td[data-do]")) > 0
+
+
+def test_a_large_models_map_is_shaded_only_on_request(monkeypatch):
+    monkeypatch.setattr(subject, "_SMALL", 0)
+    view = la.explore(zoo.small("gpt2"), CLEAN)
+    page = act(view)
+    assert not patched(page, "costs")
+    page = act(view, json.loads(page.select_one(".la-map button")["data-do"]))
+    assert len(patched(page, "costs")) == len(page.select("td[data-do]"))
+    assert not patched(act(view, json.loads(page.select_one(".la-map button")["data-do"])), "costs")
+
+
+def test_a_map_that_cannot_be_shaded_says_why(view):
+    page = act(view, ["method", "position_mean"], ["prompt", "(3+4)*5+1-2="])
+    assert "The map is not shaded" in text(page, ".la-note")
+    assert (view.answer, page.select(".la-waiting")) == ("34", [])
 
 
 def test_a_fault_in_a_users_hook_is_shown_and_the_explorer_goes_on(view, pilot):

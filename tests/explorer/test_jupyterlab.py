@@ -147,6 +147,18 @@ def test_two_widgets_keep_apart(notebook):
         expect(view.locator(".la-attention canvas")).to_have_count(1)
 
 
+def test_a_circuit_runs_alone_and_a_second_view_of_it_follows(notebook, pilot):
+    kept = "[la.Site('mlp_out', layer) for layer in (0, 1, 3)]"
+    view = notebook.show(OPEN.replace("reference)", f"reference, circuit={kept})"))
+    again = notebook.show("view")
+    enter(view, "prompt", "(3+2)*5=")
+    view.get_by_role("button", name="Circuit alone").click()
+    options = {"components": [la.Site("mlp_out", 2)], "reference": TASK.examples(20), **SCORING}
+    wanted = la.ablate(pilot, la.Example("(3+2)*5=", "25"), **options)
+    assert output(read(view)) == output(read(again)) == close(wanted)
+    expect(again.get_by_label("Prompt for pilot")).to_have_value("(3+2)*5=")
+
+
 def test_it_follows_a_dark_theme_and_fits_800_pixels(notebook):
     view = notebook.show(OPEN)
     notebook.page.set_viewport_size({"width": 800, "height": 1000})

@@ -1,6 +1,7 @@
 """What the explorer shows is what the analyses give, and what hooks on the bare model do."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -65,6 +66,22 @@ def test_clicks_ablate_as_the_api_does(name, method):
     assert output(page) == close(probabilities(ablated))
     assert lens(page)["Unedited"] == close(probabilities(ablated, "baseline"))
     assert output(page) != close(lens(page)["Unedited"])
+
+
+@pytest.mark.parametrize("method", ["zero", "mean", "position_mean", "resample"])
+def test_the_map_says_what_each_click_would_cost(pilot, method):
+    reference = la.tasks.template("{a}*{b}=", dict.fromkeys("ab", range(4, 8))).examples()
+    view = la.explore(pilot, "7*8=", reference=reference, method=method)
+    page = shown(view)
+    costs, unedited = patched(page, "costs"), math.prod(output(page))
+    wanted = patched_by_api(
+        repeated(pilot, view)["each"],
+        lambda row: math.exp(row["baseline"]) - math.exp(row["value"]),
+    )
+    assert {spot: costs[spot] for spot in wanted} == pytest.approx(wanted, abs=1e-3)
+    assert max(wanted.values()) > 0.5
+    clicked = math.prod(output(act(view, ablate(view, "MLP 2"))))
+    assert costs["MLP 2", None] == pytest.approx(unedited - clicked, abs=2e-3)
 
 
 def test_it_writes_what_the_bare_model_does_without_that_head():
