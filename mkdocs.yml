@@ -7,6 +7,7 @@ watch: [README.md, lens_arith, notebooks]
 nav:
   - Start: index.md
   - Manual:
+      - explorer.md
       - api.md
       - numbers.md
       - circuits.md

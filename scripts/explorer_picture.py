@@ -3,13 +3,11 @@
 python scripts/explorer_picture.py docs/figures/explorer.png
 """
 
-import io
 import sys
 import tempfile
 from pathlib import Path
 
 from live_notebook import live_notebook, settled
-from PIL import Image
 
 CELL = """
 import lens_arith as la
@@ -25,8 +23,7 @@ def main(path: str) -> None:
         view = notebook.show(CELL)
         view.locator(".la-attention canvas").wait_for()
         notebook.page.wait_for_timeout(2000)  # circuitsvis animates its first drawing.
-        picture = Image.open(io.BytesIO(settled(view).screenshot()))
-    picture.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+        settled(view).screenshot(path=path)
 
 
 if __name__ == "__main__":
