@@ -18,6 +18,7 @@ from lens_arith.core.figure import Figure
 from lens_arith.core.graph import Edge, Graph
 from lens_arith.core.results import Result
 from lens_arith.core.sites import place_of
+from lens_arith.core.wording import with_tokens
 from lens_arith.studies.report import Report, listed
 from lens_arith.viz.circuits import circuit_graph
 from lens_arith.viz.page import Finding, Section, Table, about
@@ -74,15 +75,16 @@ def analyse(
 
 
 def _report(command: str, result: Result) -> Report:
-    title = str(Figure.of(result.provenance).title)
+    figure = Figure.of(result.provenance)
+    rows = with_tokens(result.table, result.provenance, figure.positions)
     blocks = (
         [circuit_graph(result), Table("The circuit", _parts(result.graph))] if result.graph else []
     )
     report = Report(
-        title,
+        str(figure.title),
         about(result.provenance),
         [*result.provenance.get("warnings", ()), Finding(result.summary(), figure=result.plot())],
-        [Section("", [*blocks, Table("Every row", result.table)])],
+        [Section("", [*blocks, Table("Every row", rows)])],
         {command: result},
     )
     report.tables["per_example"] = result.per_example

@@ -140,9 +140,9 @@ def classify(args: Namespace) -> Outcome:
 
 
 def compare(args: Namespace) -> Outcome:
-    from lens_arith.studies.integers import study
+    from lens_arith.studies.integers import comparison
 
-    report = study.compare([Path(run) for run in args.runs])
+    report = comparison.compare([Path(run) for run in args.runs])
     outcome = Outcome.of(report.tables["methods"])
     if args.out is None:
         return outcome

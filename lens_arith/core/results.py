@@ -114,7 +114,7 @@ class Result:
 
         Example:
             >>> la.evaluate(la.load("pilot"), la.tasks.arithmetic(40)).summary()
-            'Accuracy is 100.0% (91.2% to 100.0%) on 40 examples.'
+            'Accuracy is 100.0% (91.2% to 100.0%) on 40 examples, against ... commonest answer.'
         """
         if "summary" in self.provenance:
             return self.provenance["summary"]

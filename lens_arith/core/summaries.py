@@ -39,18 +39,25 @@ class Phrases:
     def place(self, row: Row) -> str:
         """Such as "head 2.1 at the last token (“=”)"."""
         own = {key: row[key] for key in self.keys if key in COMPONENT}
-        parts = [wording.component(own, site := self.settings.get("site"))]
-        if parts[0].startswith("layer ") and str(site) in wording.STREAMS:
-            parts[0] = f"{wording.STREAMS[site]} {parts[0]}"
-        if "position" in self.keys and not pd.isna(row["position"]):
-            parts.append(wording.position_phrase(self.provenance, row["position"]))
-        return " at ".join(filter(None, parts))
+        name = wording.component(own, site := self.settings.get("site"))
+        if name.startswith("layer ") and str(site) in wording.STREAMS:
+            name = f"{wording.STREAMS[site]} {name}"
+        if "position" in self.keys:
+            positions = None if pd.isna(row["position"]) else row["position"]
+        else:
+            positions = self.settings.get("positions")
+        where = wording.at_positions(self.provenance, positions)
+        return f"{name} {where}".strip() if name else where.removeprefix("at ")
 
     def group(self, row: Row, *said: str) -> str:
         """Such as " for depth 2", from the keys that are neither a place nor `said` already."""
         others = [key for key in self.keys if key not in (*COMPONENT, "position", *said)]
         names = [wording.group(key, row[key]) for key in others]
         return f" for {wording.listed(names)}" if names else ""
+
+    def where(self, row: Row) -> str:
+        """Its place and its group."""
+        return (f" at {place}" if (place := self.place(row)) else "") + self.group(row)
 
     def number(self, value: float) -> str:
         return wording.number(value, ".1%" if self.is_share else "")
@@ -90,7 +97,7 @@ def standing_out(result: "Result", figure: "Figure") -> str:
     is_change = column == "effect" and str(figure.unit).startswith("change ")
     either_sign = figure.diverging and say.table[column].min() < 0 < say.table[column].max()
     row = say.top(column, signed=column == "effect" or either_sign)
-    where = (f" at {place}" if (place := say.place(row)) else "") + say.group(row)
+    where = say.where(row)
     amount = say.change(row) if is_change else say.quote(row, column)
     if is_change:
         beside = f", from {say.number(row['baseline'])}" if "baseline" in row else ""
@@ -100,5 +107,8 @@ def standing_out(result: "Result", figure: "Figure") -> str:
         beside = say.against(row, **{key: f"({name})" for key, name in names.items()})
     if len(say.table) == 1:
         return f"The {figure.unit}{where} is {amount}{beside}."
+    least = say.table.nsmallest(1, column, keep="last").to_dict("records")[0]
+    if not beside and least[column] < row[column]:
+        beside = f", against {say.quote(least, column)}{say.where(least)}"
     extreme = "largest" if is_change or row[column] < say.table[column].max() else "highest"
     return f"The {figure.unit} is {extreme}{where}: {amount}{beside}.{say.ties(row, column)}"

@@ -12,6 +12,7 @@ SENDER = ("sender", "sender_layer", "sender_head")
 COMPONENT = ("site", *SENDER, "receiver", "layer", "head", "neuron")
 """The key columns that together name a component, or an edge between two."""
 _ONE = {"mlp_out": "MLP", "mlp_in": "MLP", "attn_out": "attention", "mixer_out": "mixer"}
+_MOST_POSITIONS = 3
 _SHARES = ("accuracy", "share", "attention")
 _METRICS = {
     "log_prob": "log probability",
@@ -93,6 +94,10 @@ def _absent(value: Any) -> bool:
     return not isinstance(value, list | tuple) and (pd.isna(value) or value == "")
 
 
+def _many(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _plain(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
@@ -120,8 +125,12 @@ def component(row: Row, site: Any = None) -> str:
 
 def components(sites: Sequence[Row], most: int = 3) -> str:
     """`Site`s as the provenance has them: by name if they are few, and else by their number."""
-    names = list(dict.fromkeys(component(site) for site in sites))
-    return listed(names) if 0 < len(names) <= most else f"{len(names)} components"
+    places: dict[str, list[Any]] = {}
+    for site in sites:
+        places.setdefault(component(site), []).extend(_many(site.get("positions")))
+    if not 0 < len(places) <= most:
+        return f"{len(places)} components" + " at some positions" * any(places.values())
+    return listed([f"{name} {at_positions({}, own)}".strip() for name, own in places.items()])
 
 
 def edited(settings: Row, one: str = "") -> str:
@@ -178,9 +187,30 @@ def position_names(provenance: Row, positions: Iterable[Any]) -> dict[Any, str]:
 
 def position_phrase(provenance: Row, position: Any) -> str:
     if (index := _index(position)) is None:
+        # Positions that were edited together share a row, with spaces between them.
+        together = str(position).split()
+        if any(_index(own) is not None for own in together):
+            return listed([position_phrase(provenance, own) for own in together])
         return f"“{position}”"
     token = _token(provenance, index)
     return "the " * (index == -1) + _counted(index) + (f" (“{token}”)" if token else "")
+
+
+def at_positions(provenance: Row, positions: Any) -> str:
+    """Such as "at “a” and the last token (“=”)", from a call's `positions`. None gives nothing."""
+    if len(own := _many(positions)) > _MOST_POSITIONS:
+        return f"at {len(own)} positions"
+    return f"at {listed([position_phrase(provenance, p) for p in own])}" if own else ""
+
+
+def with_tokens(table: pd.DataFrame, provenance: Row, column: str = "position") -> pd.DataFrame:
+    """For a table that is shown: each token's index is followed by the token."""
+
+    def name(position: Any) -> Any:
+        token = _token(provenance, _index(position))
+        return f"{_plain(position)} “{token}”" if token else position
+
+    return table.assign(**{column: table[column].map(name)}) if column in table else table
 
 
 def group(name: str, value: Any) -> str:

@@ -108,7 +108,10 @@ def train_in(out: Path, run: ArithmeticRun, config: object, force: bool) -> dict
 def _report(run: ArithmeticRun, curve: pd.DataFrame) -> Report:
     name, heading = run.spec.architecture.name, "The learning curve"
     report = Report(f"Training {name}", tables={"learning_curve": curve})
-    loss, *accuracy = (subtitled(figure, name) for figure in learning_curve(curve))
+    loss, *accuracy = learning_curve(curve)
+    subtitled(loss, name, "cross-entropy")
+    for figure in accuracy:
+        subtitled(figure, name, "accuracy", f"n = {len(run.sets['val']):,}")
     for split in (split for split in _SPLITS if split in run.sets):
         report.results[split] = evaluate(run.model, run.sets[split])
         report.about = about(report.results[split].provenance)

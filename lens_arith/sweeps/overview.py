@@ -10,6 +10,7 @@ from lens_arith.core import summaries
 from lens_arith.core.figure import Figure
 from lens_arith.core.results import Result
 from lens_arith.core.storage import write_text
+from lens_arith.core.wording import with_tokens
 from lens_arith.sweeps.labels import with_label_apart
 from lens_arith.sweeps.repeats import Run, across_repeats
 from lens_arith.sweeps.store import Store
@@ -82,14 +83,14 @@ def write_report(store: Store, failures: Sequence[str] = ()) -> pd.DataFrame:
         for point, own in points[name].items():
             table, figure = own.table(), Figure.of(own.origin)
             keys = [key for key in ("model", "data") if table[key].nunique() > 1] + own.keys
-            title = f"{figure.title}: {point}".removesuffix(": ")
+            title = f"{figure.title} ({point})".removesuffix(" ()")
             if (name, point) in leading or (drawn := drawn + 1) <= _MOST_FIGURES - len(leading):
                 picture = subtitled(draw(table, keys, figure, own.origin), point)
                 if (name, point) in leading:
                     findings.append(Finding(title, own.sentence(table, keys), picture, name))
                 else:
                     blocks.append(picture)
-            blocks.append(Table(title, table))
+            blocks.append(Table(title, with_tokens(table, own.origin, figure.positions)))
         sections.append(Section(name, blocks))
     notes = [
         f"{len(finished):,} of {len(store.index()['jobs']):,} jobs are finished. Where a row has "

@@ -13,6 +13,8 @@ from lens_arith.core import intervals
 from lens_arith.core.results import Result
 from lens_arith.core.storage import digest
 
+_ACCURACIES = ("accuracy", "change in accuracy")
+_CHANGES = ("effect", "specific")
 Prompts = frozenset[tuple[str, int]]
 """The prompts behind a row, each with the number of times that it came before in that row."""
 
@@ -25,6 +27,7 @@ class Run(NamedTuple):
     table: pd.DataFrame
     prompts: list[Prompts]
     content: str
+    is_accuracy: bool
 
     @classmethod
     def of(cls, model: str, result: Result) -> "Run":
@@ -41,7 +44,9 @@ class Run(NamedTuple):
         parts = [part if len(part) else parts[0] for part in parts]
         values = pd.util.hash_pandas_object(each["value"]).sum()
         content = digest([result.provenance["data"], int(values)])
-        return cls(model, result.keys, result.table, [prompts(p.tobytes()) for p in parts], content)
+        unit = result.provenance.get("figure", {}).get("unit")
+        rows = [prompts(part.tobytes()) for part in parts]
+        return cls(model, result.keys, result.table, rows, content, unit in _ACCURACIES)
 
 
 def across_repeats(runs: Sequence[Run]) -> pd.DataFrame:
@@ -71,7 +76,10 @@ def across_repeats(runs: Sequence[Run]) -> pd.DataFrame:
         n, pooled, shared = overlap(tuple(tuple(p for _, p in own) for own in by_unit.values()))
         row = records[0][0] | {"n": n, "runs": sum(map(len, records))}
         for name in estimates if row["runs"] > 1 else ():
-            row |= _pooled(records, name, pooled, shared).columns(name)
+            value, low, high = _pooled(records, name, pooled, shared)
+            if runs[0].is_accuracy:  # Student's interval knows no bounds.
+                low, high = max(low, -1.0 if name in _CHANGES else 0.0), min(high, 1.0)
+            row |= intervals.Estimate(value, low, high).columns(name)
         if "selectivity" in measured:
             row["selectivity"] = row["value"] - row["control"]
         rows.append(row)

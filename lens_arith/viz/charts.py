@@ -120,12 +120,16 @@ def heatmap(
     unit: str,
     references: Mapping[str, str] | None = None,
     diverging: bool = True,
+    limits: tuple[float, float] | None = None,
     percent: bool = False,
 ) -> go.Figure:
-    """`references` names further columns, such as a control, that hovering gives."""
+    """`references` names further columns, such as a control, that hovering gives.
+
+    `limits` are the values at the two ends of the colours.
+    """
     height = 90 + max(130, min(22 * labels(table, y).nunique(), 700))
     figure, panels, down = _panels(table, facets, height, "rows")
-    largest = table[value].abs().max()
+    largest = table[value].clip(*limits or ()).abs().max()
     style = ".0%" if percent else ".2f" if largest < 10 else ".1f" if largest < 100 else ".0f"
     style = ".2g" if largest < 0.1 and not percent else ".1%" if largest < 0.1 else style
     for rows, place in panels:
@@ -155,6 +159,12 @@ def heatmap(
             ticks = [re.sub(r"(?<=\S)[ _](?=\S)", gap, name) for name in xs]
             figure.update_xaxes(tickvals=list(xs), ticktext=ticks, autotickangles=[0, 90], **place)
     scale = {"colorscale": DIVERGING, "cmid": 0} if diverging else {"colorscale": SEQUENTIAL}
+    low, high = wording.bounds(value)
+    if diverging and not limits and low in table:
+        # On its own range, a map of noise would look like a map of findings.
+        noise = (table[high] - table[low]).median()
+        limits = (-noise, noise) if largest < noise < math.inf else None
+    scale |= {"cmin": limits[0], "cmax": limits[1]} if limits else {}
     bar = {
         "title": {"text": wrapped(unit, 20), "side": "right"},
         "thickness": 12,

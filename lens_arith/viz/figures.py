@@ -43,9 +43,9 @@ def draw(
     if figure.top or _is_ranked(table, keys, figure):
         rows, selection = _leading(table, keys, figure, settings.get("site"))
         keys = ["component", *(key for key in keys if key not in COMPONENT)]
-    place = ""
+    place = "" if "position" in keys else wording.at_positions(origin, settings.get("positions"))
     if "position" in keys and len(keys) > 1 and rows["position"].nunique(dropna=False) == 1:
-        place = f"at {wording.position_phrase(origin, rows['position'].iloc[0])}"
+        place = wording.at_positions(origin, rows["position"].iloc[0])
         keys.remove("position")
     if keys == ["layer"] and len(rows) == 1 and not figure.x:
         layer, keys = f"layer {rows['layer'].iloc[0]}", []
@@ -196,21 +196,21 @@ def _map(
     # Among log probabilities, it is the highest that should catch the eye.
     likelihoods = figure.value == "value" and str(figure.unit) == wording.metric_name("log_prob")
     diverging = figure.diverging and not likelihoods
-    drawn = heatmap(
-        table, x=places[-1:], y=places[:-1], facets=facets, diverging=diverging, **shared
-    )
+    limits = None
     if not diverging and (shared["percent"] or figure.unit == "R²") and values.max() <= 1:
-        # On its own range, a map of failures would look like a map of findings.
-        drawn.update_coloraxes(cmin=0, cmax=1)
+        limits = 0, 1  # On its own range, a map of failures would look like a map of findings.
     if likelihoods and values.min() < _UNLIKELY < values.max():
-        drawn.update_coloraxes(cmin=_UNLIKELY, cmax=0)
-    return drawn
+        limits = _UNLIKELY, 0
+    shared = shared | {"facets": facets, "diverging": diverging, "limits": limits}
+    return heatmap(table, x=places[-1:], y=places[:-1], **shared)
 
 
 def learning_curve(curve: pd.DataFrame) -> list[go.Figure]:
     loss = lines(curve, x=["examples"], value="loss", title="Training loss", unit="loss")
     figures = [loss.update_yaxes(type="log")]
     if scored := [column for column in curve if column.startswith("accuracy")]:
+        if len(scored) == 2 and curve[scored[0]].equals(curve[scored[1]]):  # A lone depth.
+            scored = scored[:1]
         tidy = curve.melt("examples", scored, "set", "accuracy_")
         tidy["set"] = (
             tidy["set"]
@@ -248,6 +248,6 @@ def attention_figure(view: AttentionView) -> go.Figure:
         title=f"Attention on {view.prompt}",
         unit="attention",
         diverging=False,
+        limits=(0, 1),
     )
-    figure.update_xaxes(title="to").update_coloraxes(cmin=0, cmax=1)
-    return figure.update_traces(texttemplate=None, text=None)
+    return figure.update_xaxes(title="to").update_traces(texttemplate=None, text=None)

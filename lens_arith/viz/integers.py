@@ -104,6 +104,6 @@ def spectrum_figure(vectors: Vectors) -> go.Figure:
         title="period", tickvals=[1 / p for p in periods], ticktext=periods, range=[-0.005, 0.51]
     )
     return finish(
-        figure.update_yaxes(title="share of variance", type="log", dtick=1),
+        figure.update_yaxes(title="share of variance", type="log", dtick=1, tickformat=".4~%"),
         "Fourier spectrum over n",
     )

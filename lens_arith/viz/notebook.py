@@ -21,12 +21,13 @@ def _summary(result: Result) -> str:
 
 def _short_table(result: Result) -> str:
     table, caption = result.table, "The table, with 95% intervals"
+    figure = Figure.of(result.provenance)
     if len(table) > _SHORT:
-        figure = Figure.of(result.provenance)
         sizes = wording.sizes(table, figure.value, figure.diverging)
         order = np.arange(_SHORT) if figure.top else np.argsort(-sizes, kind="stable")[:_SHORT]
         caption = f"The top {_SHORT} of the {len(table):,} rows in .table, with 95% intervals"
         table = table.iloc[order]
+    table = wording.with_tokens(table, result.provenance, figure.positions)
     return table_html(Table(caption, table, open=True))
 
 

@@ -31,6 +31,10 @@ def test_the_report_says_that_its_corpus_is_generated(run, browse):
     page = browse(run / "report.html")
     assert "a generated corpus" in page.locator("#findings").inner_text()
     assert page.locator(".figure:has(.main-svg .cartesianlayer)").count() == 5
+    # In this corpus, an integer's frequency alone tells whether it is prime.
+    claims = page.locator(".finding h2").all_inner_texts()
+    assert len(claims) == 3 and "even" in claims[0] and "prime" not in claims[0]
+    assert claims[1].endswith("a period of 2.")
 
 
 def test_gensim_opens_the_export_and_agrees(run):

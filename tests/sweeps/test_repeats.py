@@ -85,3 +85,12 @@ def test_a_label_may_have_any_name_in_the_report(labelled, name):
         shown[["model", "data", "n", "runs"]].to_numpy().tolist()
         == [["pilot", "mine", "6", "1"]] * 2
     )
+
+
+def test_an_interval_for_accuracy_stays_within_what_accuracy_can_be(pilot):
+    results = [
+        la.ablate(pilot, la.tasks.arithmetic(10, seed=seed), layers=1, heads=2) for seed in (0, 2)
+    ]
+    assert results[0].table["value"][0] != results[1].table["value"][0]
+    row = across_repeats([Run.of("pilot", result) for result in results]).iloc[0]
+    assert (row["low"], row["high"], row["effect_low"]) == (0, 1, -1)

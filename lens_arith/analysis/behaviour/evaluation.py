@@ -1,5 +1,6 @@
 """Score a model as it is."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +10,17 @@ from lens_arith.core.figure import Figure
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.summaries import Phrases
-from lens_arith.core.wording import capital
+from lens_arith.core.wording import capital, listed
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.labels import By
 from lens_arith.engine.metrics import Measure, scale_of
 
 
 def _title(settings: Mapping[str, Any]) -> str:
-    return capital(settings["metric"]) + (" by {by}" if settings.get("by") is not None else "")
+    by = settings.get("by")
+    by = by if isinstance(by, list) else [] if by is None else [by]
+    names = listed([str(label).replace("_", " ") for label in by])
+    return capital(settings["metric"]) + (f" by {names}" if names else "")
 
 
 def _sentence(result: Result) -> str:
@@ -24,7 +28,8 @@ def _sentence(result: Result) -> str:
     best = say.top()
     if len(say.table) == 1:
         examples = f"{best['n']:,} example" + "s" * (best["n"] > 1)
-        return f"{capital(say.metric)} is {say.quote(best)} on {examples}{say.group(best)}."
+        guess = say.against(say.provenance, commonest="for always giving the commonest answer")
+        return f"{capital(say.metric)} is {say.quote(best)} on {examples}{say.group(best)}{guess}."
     if say.table["value"].nunique() == 1:
         return (
             f"{capital(say.metric)} is {say.number(best['value'])} in all {len(say.table)} groups."
@@ -63,4 +68,8 @@ def evaluate(
     if metric == "kl":
         raise InputError('"kl" compares an edited run with the unedited one: use ablate or patch.')
     run = Experiment(model, examples, by=by, batch_size=batch_size)
-    return run.tabulate([{}], run.sweep([], metric).baseline[None], scale_of(metric))
+    result = run.tabulate([{}], run.sweep([], metric).baseline[None], scale_of(metric))
+    if metric == "accuracy" and by is None:
+        right = Counter(a for e in run.examples for a in {str(e.answer), *e.other_answers})
+        result.provenance["commonest"] = max(right.values()) / len(run.examples)
+    return result

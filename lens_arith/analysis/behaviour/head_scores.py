@@ -1,5 +1,6 @@
 """How much each head attends to what."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.sites import Positions, as_positions
 from lens_arith.core.summaries import Phrases
-from lens_arith.core.wording import capital, position_phrase
+from lens_arith.core.wording import at_positions, capital, position_phrase
 from lens_arith.engine.activations import locate
 from lens_arith.engine.batches import Batch, Row, encode
 from lens_arith.engine.experiment import Experiment
@@ -55,6 +56,11 @@ def _positions(name: str, value: Any) -> Positions:
     return tuple(arguments.selected(name, value, arguments.text_or_whole))
 
 
+def _title(settings: Mapping[str, Any]) -> str:
+    query = at_positions({}, settings.get("query") or -1) if settings.get("key") else ""
+    return f"What each head attends to {query}".strip()
+
+
 def _sentence(result: Result) -> str:
     say = Phrases(result)
     row = say.top("effect")
@@ -66,9 +72,7 @@ def _sentence(result: Result) -> str:
 
 
 @analysis(
-    figure=Figure(
-        "What each head attends to", diverging=False, positions="target", sentence=_sentence
-    ),
+    figure=Figure(_title, diverging=False, positions="target", sentence=_sentence),
     query=_positions,
     key=_positions,
 )

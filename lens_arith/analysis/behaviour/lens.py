@@ -30,15 +30,31 @@ def _title(settings: Mapping[str, Any]) -> str:
     return f"What {each(site)} writes to the logits" if site in WRITERS else "Logit lens"
 
 
-def _sentence(result: Result) -> str:
-    say = Phrases(result)
-    if say.settings["site"] in WRITERS:
+def _written(say: Phrases) -> str:
+    """Adding as much to every logit changes nothing, so tokens are set against each other."""
+    if "token" not in say.table or say.table["token"].nunique() == 1:
         row = say.top(signed=True)
         token = f"“{row['token']}”" if "token" in row else "the answer's first token"
         return (
-            f"{capital(say.place(row))} writes most to the logit of {token}"
-            f"{say.group(row, 'token')}: {say.change(row, 'value')}."
+            f"{capital(say.place(row))} changes the logit of {token}{say.group(row, 'token')} "
+            f"most, by {say.change(row, 'value')}."
         )
+    parts = say.table.groupby([key for key in say.keys if key != "token"], dropna=False)["value"]
+    spread = (parts.transform("max") - parts.transform("min")).fillna(0)
+    own = say.table[parts.ngroup() == parts.ngroup()[spread.idxmax()]]
+    row = say.top(among=own)
+    least = own.nsmallest(1, "value", keep="last").to_dict("records")[0]
+    return (
+        f"{capital(say.place(row))} sets the tokens furthest apart{say.group(row, 'token')}: it "
+        f"writes {say.change(row, 'value')} to the logit of “{row['token']}”, against "
+        f"{say.change(least, 'value')} for “{least['token']}”."
+    )
+
+
+def _sentence(result: Result) -> str:
+    say = Phrases(result)
+    if say.settings["site"] in WRITERS:
+        return _written(say)
     first, last = say.table["layer"].min(), say.table["layer"].max()
     end = say.top(among=say.table[say.table["layer"] == last])
     same = [key for key in say.keys if key != "layer"]

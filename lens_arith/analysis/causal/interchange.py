@@ -28,6 +28,7 @@ from lens_arith.tasks.hypotheses import Facet, Hypothesis, hypotheses
 Rule = str | Callable[..., Any]
 _BESIDE = {
     "value": "predicted answer",
+    "baseline": "predicted with no swap",
     "unchanged": "answer unchanged",
     "copied": "source's answer",
     "whole": "whole site swapped",
@@ -53,10 +54,20 @@ def _swapped(settings: Mapping[str, Any], hypothesis: str | None = None) -> str:
     return "the variable" if variable.startswith("function ") else variable
 
 
+def _part(settings: Mapping[str, Any]) -> str:
+    if rank := settings.get("rank"):
+        return f"{rank} learned dimension{'s' * (rank > 1)} of "
+    return "a subspace of " if settings.get("subspace") else ""
+
+
+def _title(settings: Mapping[str, Any]) -> str:
+    return f"Interchanging {_swapped(settings)} in {_part(settings)}{each(settings['site'])}"
+
+
 def _sentence(result: Result) -> str:
     say = Phrases(result)
     row = say.top()
-    rank = say.settings.get("rank")
+    gives = "an answer that agrees with what" if say.settings.get("agree") else "the answer that"
     controls = say.against(
         row,
         baseline="with no swap",
@@ -64,7 +75,7 @@ def _sentence(result: Result) -> str:
         untrained=AGAINST["untrained"],
     )
     return (
-        f"Swapping {f'{rank} dimensions of ' * bool(rank)}{say.place(row)} gives the answer that "
+        f"Swapping {_part(say.settings)}{say.place(row)} gives {gives} "
         f"{_swapped(say.settings, row.get('hypothesis'))} predicts "
         f"{'most often, ' * (len(say.table) > 1)}{say.quote(row)} of the time{controls}."
         f"{say.ties(row)}"
@@ -74,7 +85,7 @@ def _sentence(result: Result) -> str:
 @analysis(
     inputs=lambda options: ["test"] if options.get("rank") is None else ["test", "train"],
     figure=Figure(
-        lambda settings: f"Interchanging {_swapped(settings)} in {each(settings['site'])}",
+        _title,
         "share of answers",
         sentence=_sentence,
         diverging=False,

@@ -1,15 +1,13 @@
 """Make the vectors, test them, and write it up."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lens_arith.core.errors import InputError, warn
-from lens_arith.core.storage import read_stamped, revision
 from lens_arith.embeddings import methods
 from lens_arith.embeddings.completion import BASELINE
 from lens_arith.embeddings.corpus import Corpus
@@ -20,13 +18,14 @@ from lens_arith.studies.integers import uses
 from lens_arith.studies.integers.properties import FEATURES, PROPERTIES, TEST, probe_properties
 from lens_arith.studies.report import Report, listed, quote
 from lens_arith.viz import integers as pictures
-from lens_arith.viz.charts import heatmap, lines, ranking
-from lens_arith.viz.figures import learning_curve
+from lens_arith.viz.charts import ranking
+from lens_arith.viz.figures import facts, learning_curve
 from lens_arith.viz.page import Finding, Section, Table
 from lens_arith.viz.style import subtitled
 
 SCORES = "scores.json"
 _HEADLINE = ("even", "divisible by 3", "divisible by 4", "prime", "prime, among odd")
+_LONGEST_PERIOD = 100
 _KEYWORDS = ("prime", "triangle", "partitions", "decimal expansion", "recurrence", "multiples")
 
 
@@ -69,10 +68,10 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
     report = Report(f"Integer vectors from {name}", f"Settings: {settings}. {credit}")
     covered = np.array([value in vectors._rows for value in corpus.values])
     report.opening.append(
-        f"The corpus is {corpus.origin}: {len(corpus):,} sequences, {corpus.held_out.sum():,} of "
-        f"them held out. {len(vectors):,} integers have a vector of their own, and cover "
-        f"{covered[corpus.terms].mean():.1%} of its {len(corpus.terms):,} terms. Making the "
-        f"vectors took {vectors.about['seconds']:.0f} seconds."
+        f"The sequences are from {corpus.origin}. There are {len(corpus):,}, of which "
+        f"{corpus.held_out.sum():,} are held out. {len(vectors):,} integers have a vector of their "
+        f"own, and cover {covered[corpus.terms].mean():.1%} of the {len(corpus.terms):,} terms. "
+        f"Making the vectors took {vectors.about['seconds']:,.1f} s."
     )
     counts = {
         v: int(n)
@@ -81,7 +80,7 @@ def examine(vectors: Embeddings, completions: int, seed: int) -> Report:
     }
     _properties(report, vectors, probe_properties(vectors, counts, seed))
     if questions := uses.held_out_questions(corpus, completions, seed):
-        _completion(report, uses.score_completions(vectors, questions))
+        _completion(report, name, uses.score_completions(vectors, questions))
     report.tables["sets"] = uses.grow_sets(vectors, 10)
     how = (
         "The ten nearest neighbours of five members of a set, and the share of them that belong "
@@ -119,32 +118,13 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
         return
     own = probes[probes["features"] == FEATURES[0]].set_index("property")
     heading, name = "What do the vectors know?", name_of(vectors.about)
-    asked = [p for p in _HEADLINE if p in done]
-    scores = [f"{quote(own.loc[p], 'balanced')} for “{p}”" for p in asked]
-    read = [f"“{p}”" for p in asked if own.loc[p, "balanced_low"] > 0.5]
-    claim = f"A probe reads {listed(read)} better than chance."
-    evidence = (
-        f"Probes are fitted on 1 to 1,000, and tested on the {own['n'].iloc[0]:,} of 1,001 to "
-        f"2,000 with a vector. Their balanced accuracy, where chance is 50%, is {listed(scores)}."
-    )
     how = (
-        "Balanced accuracy is 0.5 by chance for a yes-or-no property, however rare. Magnitude "
-        "(R² of the logarithm, in the table) and digit count (7 or more is one class) are "
-        "tested on a random half of the vocabulary instead."
+        "Probes are fitted on 1 to 1,000, and tested on those of 1,001 to 2,000 that have a "
+        "vector. Balanced accuracy is 50% by chance for a yes-or-no property, however rare. "
+        "Magnitude (R² of the logarithm, in the table) and digit count (7 or more is one class) "
+        "are tested on a random half of the vocabulary instead."
     )
-    figure = lines(
-        probes.dropna(subset="balanced"),
-        x=["property"],
-        series=["features"],
-        value="balanced",
-        title="Probing for each property, from the vectors and from rival features",
-        unit="balanced accuracy",
-        joined=False,
-        percent=True,
-    ).update_layout(height=480)
-    subtitled(figure, name, "balanced accuracy")
-    claim = claim if read else "No probe for parity, divisibility or primes clearly beats chance."
-    report.opening.append(Finding(claim, evidence, figure, heading))
+    report.opening.append(_readable(probes, name, heading))
     report.sections.append(Section(heading, [how, Table("Every probe", probes)]))
     numbers = [n for n in range(1, TEST[-1] + 1) if n in vectors]
     shown = np.stack([vectors[n] for n in numbers])
@@ -153,18 +133,8 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
     }
     every = np.tile(shown.mean(0), (TEST[-1], 1))  # An integer with no vector adds no power.
     every[np.array(numbers) - 1] = shown
-    frequencies, shares = pictures.spectrum(every)
-    peaks = [
-        f"{shares[np.abs(frequencies - 1 / p).argmin()]:.1%} at period {p}" for p in (2, 5, 10)
-    ]
-    claim = f"The strongest period in the vectors is {1 / frequencies[shares.argmax()]:,.4g}."
-    evidence = (
-        f"Over 1 to 2,000, it has {shares.max():.1%} of the variance. The share is "
-        f"{listed(peaks)}, against {np.median(shares):.2%} at the median frequency."
-    )
-    report.opening.append(
-        Finding(claim, evidence, subtitled(pictures.spectrum_figure(every), name))
-    )
+    report.opening.append(_periods(every, name))
+    count = f"n = {len(numbers):,}"
     best = {p: int(own.loc[p, "dimension"]) for p in labels}
     figures = [
         pictures.integer_map(numbers, shown, labels),
@@ -173,12 +143,72 @@ def _properties(report: Report, vectors: Embeddings, probes: pd.DataFrame) -> No
     report.sections.append(
         Section(
             "Pictures of 1 to 2,000",
-            ["Choose a property from each figure's menu.", *(subtitled(f, name) for f in figures)],
+            [
+                "Choose a property from each figure's menu.",
+                *(subtitled(f, name, count) for f in figures),
+            ],
         )
     )
 
 
-def _completion(report: Report, table: pd.DataFrame) -> None:
+def _readable(probes: pd.DataFrame, name: str, heading: str) -> Finding:
+    """A property counts as read only if the vectors beat what other features give for free."""
+    scored = probes.dropna(subset="balanced")
+    table = scored[scored["features"] == FEATURES[0]].set_index("property")
+    for kind in FEATURES[1:]:
+        rival = scored[scored["features"] == kind].set_index("property")
+        for side in "", "_low", "_high":
+            table[kind + side] = rival["balanced" + side]
+    asked = table.loc[[p for p in _HEADLINE if p in table.index]]
+    above_chance = asked[asked["balanced_low"] > 0.5]
+    free = above_chance[[f"{kind}_high" for kind in FEATURES[2:]]].max(axis=1)
+    read = above_chance[above_chance["balanced_low"] > free]
+    claim = "No probe for parity, divisibility or primes clearly beats its controls."
+    if names := [f"“{p}”" for p in read.index]:
+        claim = f"A probe reads {listed(names)} from the vectors, beyond its controls."
+    best = (read if len(read) else asked)["balanced"].idxmax()
+    evidence = (
+        f"A probe for “{best}” has a balanced accuracy of {quote(table.loc[best], 'balanced')}, "
+        f"against {table.loc[best, FEATURES[2]]:.1%} from random vectors and "
+        f"{table.loc[best, FEATURES[3]]:.1%} from the integer's frequency alone."
+    )
+    if doubted := [f"“{p}”" for p in above_chance.index.difference(read.index)]:
+        evidence += (
+            f" For {listed(doubted)}, the probe beats chance, but not clearly both of those."
+        )
+    figure = ranking(
+        table.reset_index(),
+        y=["property"],
+        value="balanced",
+        references={kind: kind for kind in FEATURES[1:]},
+        title="Probing for each property, from the vectors and from rival features",
+        unit="balanced accuracy",
+        legend=FEATURES[0],
+        percent=True,
+    )
+    figure = subtitled(figure, name, "balanced accuracy", *facts(table, {}))
+    return Finding(claim, evidence, figure, heading)
+
+
+def _periods(vectors: np.ndarray, name: str) -> Finding:
+    """From the vectors of 1, 2, 3 and so on."""
+    frequencies, shares = pictures.spectrum(vectors)
+    repeats = frequencies >= 1 / _LONGEST_PERIOD
+    peak = np.where(repeats, shares, 0).argmax()
+    evidence = (
+        f"Over 1 to {len(vectors):,}, that period has {shares[peak]:.1%} of the variance, against "
+        f"{np.median(shares):.2%} for the median one. Slow change with size, over periods above "
+        f"{_LONGEST_PERIOD}, has {shares[~repeats].sum():.1%}."
+    )
+    figure = pictures.spectrum_figure(vectors)
+    return Finding(
+        f"The vectors repeat most strongly with a period of {1 / frequencies[peak]:.3g}.",
+        evidence,
+        subtitled(figure, name, "share of variance", f"n = {len(vectors):,}"),
+    )
+
+
+def _completion(report: Report, name: str, table: pd.DataFrame) -> None:
     report.tables["completion"], rows = table, table.set_index("evidence")
     best, heading = rows.loc["all together"], "Completing a sequence"
     evidence = (
@@ -194,7 +224,7 @@ def _completion(report: Report, table: pd.DataFrame) -> None:
         percent=True,
     )
     claim = f"The next term of a sequence is guessed {best['value']:.1%} of the time."
-    figure = subtitled(figure, "accuracy", f"n = {best['n']:,.0f}")
+    figure = subtitled(figure, name, "accuracy", f"n = {best['n']:,.0f}")
     report.opening.append(Finding(claim, evidence, figure, heading))
     how = (
         "Lookup, differences and recurrences use the corpus or the terms alone. Only a trained "
@@ -209,59 +239,3 @@ def name_of(about: dict[str, Any]) -> str:
     if settings["method"] == "model":
         return f"{settings['model']}, layer {settings['layer']}"
     return Path(settings["vectors"]).name if settings["method"] == "file" else settings["method"]
-
-
-def compare(folders: Sequence[Path]) -> Report:
-    """One table of methods against properties, from the scores that each run stored."""
-    runs = [read_stamped(folder / SCORES, "embedding scores", 1) for folder in folders]
-    for folder, run in zip(folders, runs, strict=True):
-        if run.get("revision") != revision():
-            warn(
-                f"{folder} is from another revision of lens-arith, whose numbers may differ. "
-                "Run embed again to compute them afresh."
-            )
-    names = [name_of(run["about"]) for run in runs]
-    names = names if len(set(names)) == len(names) else [str(folder) for folder in folders]
-    parts, rows = [], []
-    for name, run in zip(names, runs, strict=True):
-        probes = pd.DataFrame([row for row in run["probes"] if row["features"] == FEATURES[0]])
-        parts.append(probes.assign(method=name))
-        row = {"method": name, "seconds": round(run["about"]["seconds"])} | {
-            r["property"]: r["value"] for r in probes.to_dict("records")
-        }
-        rows.append(
-            row | {f"completion: {r['evidence']}": r["value"] for r in run.get("completion", [])}
-        )
-    every = pd.concat(parts, ignore_index=True)
-    if "balanced" not in every:
-        raise InputError("None of these runs has enough integers to probe.")
-    figure = heatmap(
-        every.dropna(subset="balanced"),
-        x=["property"],
-        y=["method"],
-        value="balanced",
-        title="Probing each method's vectors for each property",
-        unit="balanced accuracy",
-        diverging=False,
-    )
-    figure.update_traces(texttemplate="%{z:.2f}").update_layout(height=260 + 36 * len(runs))
-    shared = every.dropna(subset="balanced").pivot_table("balanced", "method", "property")
-    means = shared.dropna(axis=1).mean(axis=1).sort_values(ascending=False)
-    scores = listed([f"{mean:.1%} for {name}" for name, mean in means.items()])
-    finding = Finding(
-        f"On average, probes read the most from {means.index[0]}.",
-        f"Over the {shared.dropna(axis=1).shape[1]} properties that every run was probed for, the "
-        f"mean balanced accuracy is {scores}. Chance is 50%, and less for digit count.",
-        figure,
-    )
-    table = pd.DataFrame(rows)
-    blocks = [
-        Table("Accuracy (R² for magnitude), time and completion", table),
-        Table("With intervals and controls", every[["method", *every.columns.drop("method")]]),
-    ]
-    return Report(
-        "Methods against properties",
-        opening=[finding],
-        sections=[Section("", blocks)],
-        tables={"methods": table, "probes": every},
-    )

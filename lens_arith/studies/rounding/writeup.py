@@ -135,15 +135,16 @@ def _encodings(report: Report, encodings: pd.DataFrame) -> None:
     heading, maps = "How the number is held", []
     for _, rows in encodings.groupby("model", sort=False):
         figure = heatmap(
-            rows.assign(value=rows["value"].clip(lower=0)),
+            rows,
             x=["layer"],
             y=["property"],
             facets=["set"],
             title="Probing each layer for properties of the number",
             unit="accuracy or R²",
             diverging=False,
+            limits=(0, 1),
         )
-        maps.append(_captioned(figure.update_coloraxes(cmin=0, cmax=1), rows, "accuracy or R²"))
+        maps.append(_captioned(figure, rows, "accuracy or R²"))
     first = encodings["model"].iloc[0]
     own = encodings[(encodings["model"] == first) & (encodings["set"] == _DIGITS)]
     best = own.sort_values("value", ascending=False, kind="stable").drop_duplicates("property")
@@ -161,8 +162,8 @@ def _encodings(report: Report, encodings: pd.DataFrame) -> None:
     report.opening.append(Finding(claim, evidence, maps[0], heading))
     how = (
         "Ridge probes read each digit (accuracy; chance is 0.1), n mod m as a point on a circle "
-        "(R²) and the logarithm (R²). The maps show a negative R² as 0; the table has it as it "
-        "is, with the controls."
+        "(R²) and the logarithm (R²). A negative R² is worse than guessing the mean. The table "
+        "has the controls."
     )
     report.sections.append(Section(heading, [how, *maps[1:], Table("Each probe", encodings)]))
 
