@@ -116,7 +116,7 @@ def speed(model: Any) -> None:
 
 def search(model: Any, train: Pairs, test: Pairs, metric: str, sizes: list[int]) -> la.Result:
     options = {"site": "edge", "search": "gradient", "metric": metric, "draws": 1}
-    result = la.find_circuit(model, train, test, sizes=sizes, **options)
+    result = la.find_circuit(model, train, test, sizes=sizes or None, **options)
     print(result.summary())
     for row in result.table[result.table["size"].isin(sizes)].to_dict("records"):
         print(f"{row['size']} edges, {row['set']}: {quote(row, style='.2f')}")
