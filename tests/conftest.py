@@ -41,6 +41,14 @@ def pilot():
 
 
 @pytest.fixture
+def own_registry(monkeypatch):
+    """Analyses that the test defines are forgotten after it."""
+    from lens_arith.core import registry
+
+    monkeypatch.setattr(registry, "_ANALYSES", dict(registry.registered()))
+
+
+@pytest.fixture
 def cli(capsys):
     """Run the command line in this process, and return its status, output and errors."""
     from lens_arith.cli.main import main

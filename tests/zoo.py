@@ -184,7 +184,7 @@ PROBLEMS = [
 ]
 
 
-def _shaken(model):
+def shaken(model):
     """Default weights are so small that a wrong mask or a lost bias would hardly show."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -200,13 +200,13 @@ def raw(name):
     torch.manual_seed(0)
     auto = {"bert": hf.AutoModelForMaskedLM}.get(name, hf.AutoModelForCausalLM)
     auto = hf.AutoModelForImageTextToText if name in WITH_VISION else auto
-    return _shaken(auto.from_config((CONFIGS | WITH_VISION)[name](), attn_implementation="eager"))
+    return shaken(auto.from_config((CONFIGS | WITH_VISION)[name](), attn_implementation="eager"))
 
 
 def stock(**changes):
     shape = {"n_layers": 3, "d_model": 24, "n_heads": 4, "d_head": 6, "d_mlp": 10, "n_ctx": 32}
     shape |= {"d_vocab": len(VOCAB), "act_fn": "gelu", "seed": 0, "device": "cpu"}
-    return _shaken(HookedTransformer(HookedTransformerConfig(**shape | changes)))
+    return shaken(HookedTransformer(HookedTransformerConfig(**shape | changes)))
 
 
 def native(seed=0, **changes):

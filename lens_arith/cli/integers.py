@@ -32,7 +32,8 @@ def embed(args: Namespace) -> Outcome:
 
     settings = method.used() | {"corpus": corpus.fingerprint(), "completions": args.completions}
     settings |= {"vectors": file_hash(Path(args.vectors))} if args.vectors else {}
-    settings |= {"weights": options.fingerprint(args.model)} if args.model else {}
+    if args.model:
+        settings["weights"] = options.fingerprint(args.model, *args.plugin or ())
     writes = [*stored.FILES, study.SCORES, *([_EXPORT] if args.export else [])]
     resumable = []
     if method.method in NEURAL:

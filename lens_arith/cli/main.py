@@ -29,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("ignore")
             warnings.simplefilter("default", InputWarning)
             warnings.showwarning = _show_warning
+            if getattr(args, "plugin", None):
+                import_module("lens_arith.cli.options").load_plugins(args)
             outcome = getattr(import_module(f"lens_arith.cli.{module}"), function)(args)
     except (InputError, OSError) as error:
         print(f"lens-arith: error: {error}", file=sys.stderr)

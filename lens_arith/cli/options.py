@@ -25,7 +25,8 @@ def device(args: Namespace) -> str:
 
 def loading(args: Namespace) -> dict[str, Any]:
     names = "dtype", "revision", "eos", "spacing", "chat", "thinking"
-    return {"device": device(args)} | {name: getattr(args, name, None) for name in names}
+    found = {"device": device(args)} | {name: getattr(args, name, None) for name in names}
+    return found | given(args, "bos")  # Only if given, as released runs have their settings.
 
 
 def model(args: Namespace) -> Any:
@@ -55,8 +56,14 @@ def fingerprint(*names: str) -> list[str]:
 def load_plugins(args: Namespace) -> None:
     for path in args.plugin or ():
         from lens_arith.core.registry import load_plugin
+        from lens_arith.models.adapters.families import added_rows
 
-        load_plugin(path)
+        before = added_rows()
+        if not load_plugin(path) and all(before.get(k) is v for k, v in added_rows().items()):
+            raise InputError(
+                f"{path} defines no analysis and adds no family. Mark its function with "
+                "@analysis(), or call la.add_family."
+            )
 
 
 def examples(files: Sequence[str] | None) -> list[Example] | None:

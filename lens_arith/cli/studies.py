@@ -32,7 +32,7 @@ def rounding(args: Namespace) -> Outcome:
     loading = options.loading(args)
     study = RoundingStudy(args.model, design, loading)
     settings = {"models": study.names, "loading": loading | {"device": None}, **design.model_dump()}
-    settings["weights"] = options.fingerprint(*study.names)
+    settings["weights"] = options.fingerprint(*study.names, *args.plugin or ())
     with out_folder(args, settings, writes=["results.json"]) as out:
         # The store is keyed by its content, so it outlives --force and serves later runs.
         report, original = study.run(

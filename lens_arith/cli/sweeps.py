@@ -14,7 +14,6 @@ from lens_arith.sweeps.spec import read_sweep
 
 
 def sweep(args: Namespace) -> Outcome:
-    options.load_plugins(args)
     spec, base = read_sweep(args.file)
     if args.out is None and not args.dry_run:
         raise InputError("Give a folder with --out, or list the jobs with --dry-run.")
@@ -29,6 +28,8 @@ def sweep(args: Namespace) -> Outcome:
     asked = args.device or ("cuda" if args.gpu_only else None)
     elsewhere = args.scheduler or (args.dry_run and asked not in (None, "auto"))
     device = asked if elsewhere else options.device(args)
+    if args.workers and asked == "cuda":  # With no index, each worker takes a GPU of its own.
+        device = asked
     jobs = jobs_of(spec, base, device)
     if args.dry_run:
         done = [bool(args.out) and Store(Path(args.out)).reusable(job.key) for job in jobs]

@@ -64,7 +64,9 @@ class Analysis:
         def function(*args: Any, **kwargs: Any) -> Result:
             given = self.parameters.bind(*args, **kwargs)
             recorded = _recorded({k: v for k, v in given.arguments.items() if k != "model"})
-            return self.label(body(*given.args, **given.kwargs), recorded)
+            # Whatever mode the caller is in, an analysis may need gradients.
+            with import_module("torch").inference_mode(False):
+                return self.label(body(*given.args, **given.kwargs), recorded)
 
         function.__doc__ = self.parameters.doc
         self.function: Callable[..., Result] = function
@@ -185,12 +187,11 @@ def _import_built_in() -> None:
         import_module(module.name)
 
 
-def load_plugin(path: PathLike) -> None:
-    """Run a user's own Python file, so that its analyses register themselves."""
+def load_plugin(path: PathLike) -> bool:
+    """Run a user's own Python file, and say whether it defined an analysis."""
     if not Path(path).is_file():
         raise InputError(f"There is no plugin file {path}.")
     before = dict(registered())
     # It is in no module that a Dask worker could import, so its functions travel with each job.
     runpy.run_path(str(path))
-    if before == _ANALYSES:
-        raise InputError(f"{path} defines no analysis. Mark its function with @analysis().")
+    return before != _ANALYSES

@@ -5,19 +5,24 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
-from lens_arith.core.errors import InputError
+import torch
+
+from lens_arith.core.errors import InputError, warn
 from lens_arith.sweeps.jobs import Job
 from lens_arith.sweeps.store import Store
 from lens_arith.sweeps.worker import Done, execute
 
 try:
     import distributed
+    from distributed.scheduler import NoValidWorkerError, NoWorkerError
 except ImportError:
     raise InputError("Workers need Dask: install lens-arith with its extra, [cluster].") from None
 
 _IN_FLIGHT = 256
+_REPLY_SECONDS = 600
 
 
 @contextmanager
@@ -42,17 +47,63 @@ def connect(workers: int | None, scheduler: str | None) -> Iterator[Any]:
             client = distributed.Client(place, timeout=15, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"No Dask scheduler answers at {scheduler}: {error}") from None
-        yield stack.enter_context(client)
+        stack.enter_context(client)
+        if not client.nthreads():
+            warn(f"The Dask scheduler at {scheduler} has no workers yet. The jobs wait for one.")
+        yield client
 
 
-def _remote(job: Job, device: str | None, earlier: list[bytes], run: str) -> Done:
-    client = distributed.get_client()
-    pieces = distributed.Queue(run, client=client)
+def _client_of(worker: Any) -> Any:
+    keys = worker.security
+    if not keys.tls_client_cert:  # Under TLS, `dask worker` is given a worker's keys alone.
+        keys.tls_client_cert, keys.tls_client_key = keys.tls_worker_cert, keys.tls_worker_key
+    return distributed.get_client()
+
+
+@cache
+def _rank(worker: Any) -> int:
+    """Its place among its machine's workers. By name, since one that restarts keeps that."""
+    known = _client_of(worker).scheduler_info(n_workers=-1)["workers"]
+    host = known[worker.address]["host"]
+    names = sorted(str(own["name"]) for own in known.values() if own["host"] == host)
+    return names.index(str(worker.name))
+
+
+def _device_of(worker: Any, device: str | None) -> str | None:
+    """Every worker sees all of its machine's GPUs, and would take the first."""
+    if device not in (None, "auto", "cuda") or torch.cuda.device_count() < 2:
+        return device
+    return f"cuda:{_rank(worker) % torch.cuda.device_count()}"
+
+
+def _remote(job: Job, device: str | None, run: str) -> Done:
+    client = _client_of(worker := distributed.get_worker())
+    messages = distributed.Queue(run, client=client)
+    # Asked for now and not sent with the job, since a worker that died may have done a part.
+    reply = distributed.Queue(f"{run}/{uuid.uuid4().hex}", client=client)
+    try:
+        messages.put(["start", job.key, reply.name])
+        earlier = [bytes(piece) for piece in reply.get(timeout=_REPLY_SECONDS)]
+    finally:
+        reply.close()
+
+    def keep(packed: bytes) -> None:
+        messages.put(["pieces", job.key, packed])
 
     def files() -> Any:
         return client.get_dataset(f"{run}/{job.source.fingerprint}") if job.source.local else None
 
-    return execute(job, device, earlier, lambda packed: pieces.put([job.key, packed]), files)
+    return execute(job, _device_of(worker, device), earlier, keep, files)
+
+
+def _answer(client: Any, messages: Any, store: Store) -> None:
+    for kind, key, content in messages.get(batch=True):
+        if kind == "pieces":
+            store.add_pieces(key, bytes(content))
+        else:
+            reply = distributed.Queue(content, client=client)
+            reply.put(store.pieces(key))
+            reply.close()
 
 
 def run_on(
@@ -60,7 +111,7 @@ def run_on(
 ) -> Iterator[tuple[Job, Done]]:
     """Dask gives the jobs of a worker that dies to the others."""
     run = f"lens-arith-{uuid.uuid4().hex}"
-    pieces, waiting = distributed.Queue(run, client=client), list(jobs)[::-1]
+    messages, waiting = distributed.Queue(run, client=client), list(jobs)[::-1]
     running: dict[Any, Job] = {}
     published: set[str] = set()
     try:
@@ -73,19 +124,19 @@ def run_on(
                 ):
                     client.publish_dataset(job.source.files(), name=name)
                     published.add(name)
-                arguments = job, device, store.pieces(job.key), run
-                running[
-                    client.submit(
-                        _remote, *arguments, key=f"{run}-{job.key}", priority=len(waiting)
-                    )
-                ] = job
-            for key, packed in pieces.get(batch=True):
-                store.add_pieces(key, bytes(packed))
+                place = {"key": f"{run}-{job.key}", "priority": len(waiting)}
+                running[client.submit(_remote, job, device, run, **place)] = job
+            _answer(client, messages, store)
             if client.status != "running":
                 raise InputError("The Dask scheduler has gone. Run the same command to go on.")
             for future in [future for future in running if future.done()]:
                 try:
                     done = future.result()
+                except (NoWorkerError, NoValidWorkerError) as error:
+                    raise InputError(
+                        f"No Dask worker has run for {error.timeout:g} seconds. Run the same "
+                        "command to go on."
+                    ) from None
                 except Exception as error:  # It killed its workers, say.
                     done = Done(None, f"{type(error).__name__}: {error}", [])
                 yield running.pop(future), done
@@ -95,4 +146,4 @@ def run_on(
             client.cancel(list(running))
             for name in published:
                 client.unpublish_dataset(name)
-            pieces.close()
+            messages.close()

@@ -136,11 +136,12 @@ def jobs_of(sweep: Sweep, base: Path, device: str | None = None) -> list[Job]:
         }
         analysis = registry.registered()[entry.analysis]
         kind = source.dtype_from_device and (device or "").partition(":")[0]
+        rows = [row.content() for row in source.rows.values()]
         for data, point in product(entry.data or sweep.data, entry.points()):
             arguments, hashed = _arguments(
                 analysis, entry.settings | point, data, seed, partial(examples, source=source)
             )
-            key = digest([revision(), source.fingerprint, kind, analysis.key(hashed)])
+            key = digest([revision(), source.fingerprint, kind, analysis.key(hashed), *rows])
             columns = place | {"data": data} | {k: _cell(v) for k, v in point.items()}
             jobs.append(Job(key, columns, source, analysis.function, arguments))
     return jobs

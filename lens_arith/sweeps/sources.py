@@ -3,12 +3,13 @@
 import glob
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lens_arith.core.errors import InputError
 from lens_arith.core.storage import digest, file_hash
+from lens_arith.models.adapters.families import Family, added_rows, with_rows
 from lens_arith.models.adapters.hub import HubModel
 from lens_arith.models.checkpoints import INDEX
 from lens_arith.models.loading import load, locate, pick_dtype
@@ -27,7 +28,9 @@ class Source:
     options: dict[str, Any]
     fingerprint: str
     dtype_from_device: bool
-    """A transformers model with no dtype runs in fp32 on a CPU, and in its own on a GPU."""
+    """A transformers model with no dtype runs in half precision on a GPU too small for fp32."""
+    rows: dict[str, Family] = field(default_factory=dict)
+    """The row that the user added for its architecture, if any."""
 
     def files(self) -> dict[str, bytes]:
         contents = {path.name: path.read_bytes() for path in _files(Path(self.location))}
@@ -36,6 +39,10 @@ class Source:
 
     def load(self, device: str | None, files: Mapping[str, bytes] | None = None) -> Any:
         """From `files`, where this machine may not have the model's folder."""
+        with with_rows(self.rows):
+            return self._load(device, files)
+
+    def _load(self, device: str | None, files: Mapping[str, bytes] | None) -> Any:
         if files is None:
             model = load(self.location, device=device, **self.options)
             self._check_unchanged()
@@ -76,11 +83,14 @@ def sources(model: Model, base: Path) -> Iterator[Source]:
     for name, source in found.items():
         place = locate(source, model.revision)
         by_device = isinstance(place, HubModel) and model.dtype is None
+        family = place.family if isinstance(place, HubModel) else None
+        rows = {kind: row for kind, row in added_rows().items() if row is family}
         if isinstance(place, HubModel) and not Path(place.name).is_dir():
             # The commit stands for the weights, and every worker is held to it.
             pinned = options | {"revision": place.commit()}
-            yield Source(name, group, source, False, pinned, digest([source, pinned]), by_device)
+            fingerprint = digest([source, pinned])
+            yield Source(name, group, source, False, pinned, fingerprint, by_device, rows)
         else:
             path = Path(place.name) if isinstance(place, HubModel) else place
             fingerprint = fingerprint_of(path, options)
-            yield Source(name, group, str(path), True, options, fingerprint, by_device)
+            yield Source(name, group, str(path), True, options, fingerprint, by_device, rows)

@@ -31,6 +31,7 @@ class Model(Settings):
     name: str | None = None
     revision: str | None = None
     dtype: str | None = None
+    bos: str | None = None
     eos: str | None = None
     spacing: str | None = None
     chat: bool = False
@@ -39,6 +40,11 @@ class Model(Settings):
     @property
     def group(self) -> str:
         return self.name or self.source
+
+    @pydantic.model_serializer(mode="wrap")
+    def _as_stored(self, dump: Any) -> dict[str, Any]:
+        """`bos` is written only if given, so that sweeps stored without it stay the same."""
+        return {key: value for key, value in dump(self).items() if key != "bos" or value}
 
 
 class Data(Settings):

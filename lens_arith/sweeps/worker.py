@@ -1,6 +1,7 @@
 """Run one job, here or on a Dask worker."""
 
 import errno
+import gc
 import io
 import threading
 import time
@@ -10,12 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 
 from lens_arith.core.errors import InputError, InputWarning
 from lens_arith.core.results import to_json
 from lens_arith.engine.cache import Arrays, Cache, caching
+from lens_arith.models.loading import pick_device
+from lens_arith.models.memory import memory_of
 from lens_arith.sweeps.jobs import Job
 from lens_arith.sweeps.sources import Source
 
@@ -54,12 +56,7 @@ def _model(source: Source, device: str | None, files: Files) -> Any:
     """Each model is loaded once, and kept while there is room."""
     key = source.fingerprint, device
     if key not in _models:
-        memory = psutil.virtual_memory()
-        free, total = (
-            torch.cuda.mem_get_info()
-            if torch.cuda.is_initialized()
-            else (memory.available, memory.total)
-        )
+        free, total = memory_of(pick_device(device))
         if free < total / 2:
             forget_models()
         _models[key] = source.load(device, files())
@@ -67,7 +64,9 @@ def _model(source: Source, device: str | None, files: Files) -> Any:
 
 
 def forget_models() -> None:
-    _models.clear()
+    if _models:
+        _models.clear()
+        gc.collect()  # A HookedTransformer refers to itself.
     torch.cuda.empty_cache()
 
 

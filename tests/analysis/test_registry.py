@@ -248,11 +248,6 @@ def test_every_analysis_can_be_swept(name, tmp_path):
 
 
 @pytest.fixture
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_ANALYSES", dict(registered()))
-
-
-@pytest.fixture
 def plugin(tmp_path, own_registry):
     page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     code = re.search(r"## Add an analysis.*?```python\n(.*?)```", page, re.DOTALL)[1]

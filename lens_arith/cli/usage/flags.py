@@ -58,7 +58,7 @@ class Command:
 
     def loading(self) -> None:
         self.device()
-        self.flag("--dtype", "float32, float16 or bfloat16 (default: float32 on a CPU)")
+        self.flag("--dtype", "float32, float16 or bfloat16 (default: float32 where it fits)")
         self.flag(
             "--fp16",
             "short for --dtype float16",
@@ -67,6 +67,8 @@ class Command:
             const="float16",
         )
         self.flag("--revision", "a hub model's branch or commit")
+        self.plugins()
+        self.flag("--bos", "a start token that the tokenizer does not add itself")
         self.switch("--chat", "put prompts in the model's chat template")
         self.flag(
             "--thinking", "with --chat, set Qwen3's thinking", action=argparse.BooleanOptionalAction
@@ -81,7 +83,7 @@ class Command:
     def plugins(self) -> None:
         self.flag(
             "--plugin",
-            "run this Python file first, for the analyses that it defines; may be repeated",
+            "run this Python file first, for its analyses and families; may be repeated",
             action="append",
             metavar="FILE",
         )

@@ -32,7 +32,6 @@ class Flags:
         roles = {ROLES.get(name) for name in inspect.signature(analysis.function).parameters}
         commands = argparse.ArgumentParser("lens-arith run").add_subparsers()
         command = Command(commands, analysis.name, "general:run", analysis.summary, "")
-        command.plugins()
         command.model_and_data(pairs="corrupted" in roles, train="train" in roles)
         self.parser, hints = command.parser, _hints(analysis)
         group = self.parser.add_argument_group(f"options of {analysis.name}")

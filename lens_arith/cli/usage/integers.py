@@ -48,6 +48,7 @@ def add(commands: Any) -> None:
     c.switch("--export", "also write vectors.txt, in word2vec's text format")
     c.flag("--seed", "the seed", 0, type=natural)
     c.device()
+    c.plugins()
 
     def use(name: str, purpose: str, example: str) -> Command:
         c = Command(commands, name, f"integers:{name}", purpose, f"runs/lsa {example}")

@@ -1,5 +1,7 @@
 """One row for each architecture: where its parts are. The keys are transformers' `model_type`s."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
@@ -56,7 +58,8 @@ class Family:
 
     def content(self) -> str:
         """What tells this row from others in the key of a stored run."""
-        later = {name: getattr(self, name) for name in ("router", "delta_net", "adds_up")}
+        names = "router", "delta_net", "adds_up", *["first_norm"] * (not self.verified)
+        later = {name: getattr(self, name) for name in names}
         changed = {name: own for name, own in later.items() if own != getattr(Family, name)}
         return repr(self) + (repr(changed) if changed else "")
 
@@ -171,6 +174,19 @@ def family_of(model_type: str) -> Family:
 def added_rows() -> dict[str, Family]:
     """The user's own, which another process has to be sent."""
     return {name: row for name, row in FAMILIES.items() if not row.verified}
+
+
+@contextmanager
+def with_rows(rows: Mapping[str, Family]) -> Iterator[None]:
+    """A worker outlives a sweep, so the rows that it was sent must not stay."""
+    before = {name: FAMILIES[name] for name in rows if name in FAMILIES}
+    try:
+        FAMILIES.update(rows)
+        yield
+    finally:
+        for name in rows.keys() - before.keys():
+            del FAMILIES[name]
+        FAMILIES.update(before)
 
 
 def add_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:

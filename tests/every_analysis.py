@@ -1,0 +1,49 @@
+"""One small call of each analysis and of each way that it computes, for any model with an MLP."""
+
+import numpy as np
+
+import lens_arith as la
+
+TASK = la.tasks.template("({a}+{b})*2=", {"a": range(1, 7), "b": range(1, 5)})
+TRAIN, TEST = TASK.examples()[::2], TASK.examples()[1::2]
+PAIRS = TASK.pairs(3, change="a")
+SCORED = {"metric": "log_prob"}
+FITTED = {"label": "a", "layers": 1}
+SWAPPED = {"variable": lambda a, b: a + b, "output": lambda value: 2 * value, "layers": 1}
+SEARCHED = {"steps": 2, "draws": 2, "repeats": 1, **SCORED}
+CALLS = {
+    "evaluate": lambda m: la.evaluate(m, TEST, **SCORED),
+    "generate": lambda m: la.generate(m, TEST[:2], max_new_tokens=2),
+    "activations": lambda m: la.activations(m, TEST).numpy(),
+    "attention": lambda m: la.attention(m, "1+2=").patterns,
+    "ablate": lambda m: la.ablate(m, TEST[:3], layers=1, **SCORED),
+    "patch": lambda m: la.patch(m, *PAIRS, layers=1, normalize=False),
+    "patch by paths": lambda m: la.patch(m, *PAIRS, layers=0, receiver="logits", normalize=False),
+    "patch by gradients": lambda m: la.patch(m, *PAIRS, gradient_steps=2, normalize=False),
+    "probe": lambda m: la.probe(m, TRAIN, TEST, **FITTED),
+    "erase": lambda m: la.erase(m, TRAIN, TEST, **FITTED, **SCORED),
+    "steer": lambda m: la.steer(m, TRAIN, TEST, **FITTED, **SCORED),
+    "logit_lens": lambda m: la.logit_lens(m, TEST),
+    "attribute_logits": lambda m: la.attribute_logits(m, TEST[:2], versus=["1", "1"]),
+    "head_scores": lambda m: la.head_scores(m, TEST, query=-1, key="a"),
+    "interchange": lambda m: la.interchange(m, TEST[:4], positions=-1, **SWAPPED),
+    "interchange in a subspace": lambda m: la.interchange(
+        m, TEST[:4], positions=-1, rank=2, train=TRAIN, steps=2, untrained=False, **SWAPPED
+    ),
+    "attribute_edges": lambda m: la.attribute_edges(m, *PAIRS, steps=1, check=2),
+    "find_circuit": lambda m: la.find_circuit(m, TRAIN[:4], TEST[:4], search="mask", **SEARCHED),
+    "find_circuit of edges": lambda m: la.find_circuit(
+        m, PAIRS, TASK.pairs(2, change="b"), site="edge", search="mask", **SEARCHED
+    ),
+    "spectrum": lambda m: la.spectrum(m, TASK.examples(), **FITTED),
+    "fit_encoding": lambda m: la.fit_encoding(m, TASK.examples(), periods=[], **FITTED),
+    "grid": lambda m: la.grid(m, TEST, site=la.Site("mlp_out", 0), x="a", y="b"),
+    "neuron_rules": lambda m: la.neuron_rules(m, TASK.examples(), layers=0),
+}
+
+
+def numbers(call, model):
+    found = CALLS[call](model)
+    if isinstance(found, la.Result):
+        return found.table["value"].to_numpy(float)
+    return np.array([*"|".join(found).encode()]) if call == "generate" else np.asarray(found)
