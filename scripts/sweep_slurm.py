@@ -9,6 +9,7 @@ for as long as --wait, the script stops, and the same command goes on later.
 """
 
 import argparse
+import subprocess
 import sys
 from pathlib import Path
 
@@ -43,9 +44,7 @@ def parse(words: list[str] | None) -> argparse.Namespace:
 
 def cluster_for(args: argparse.Namespace, folder: Path) -> SLURMCluster:
     unseen = "127.0.0.1:0"  # Dask's status pages have no password.
-    threads = "DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__{}_NUM_THREADS"
     return SLURMCluster(
-        n_workers=1,  # It is submitted on entering the cluster, where sbatch's refusal is raised.
         queue=args.queue,
         account=args.account,
         walltime=args.walltime,
@@ -54,7 +53,7 @@ def cluster_for(args: argparse.Namespace, folder: Path) -> SLURMCluster:
         cores=1,
         processes=1,
         job_cpu=args.cpus,
-        job_script_prologue=[f"export {threads.format(n)}={args.cpus}" for n in ("OMP", "MKL")],
+        job_script_prologue=[f"export {name}_NUM_THREADS={args.cpus}" for name in ("OMP", "MKL")],
         job_extra_directives=[f"--gres=gpu:{args.gpus}"] if args.gpus else [],
         # Near its limit Dask pauses a worker until memory is freed, and a model never is.
         worker_extra_args=["--memory-limit", "0", "--no-dashboard", "--dashboard-address", unseen],
@@ -64,6 +63,13 @@ def cluster_for(args: argparse.Namespace, folder: Path) -> SLURMCluster:
         log_directory=str(folder),
         scheduler_options={"dashboard": False, "dashboard_address": unseen},
     )
+
+
+def check_job(script: str) -> None:
+    """Dask submits jobs in the background, and would only log that SLURM refuses them."""
+    trial = subprocess.run(["sbatch", "--test-only"], input=script, text=True, capture_output=True)
+    if trial.returncode:
+        raise la.InputError(f"SLURM refuses the job: {trial.stderr.strip()}")
 
 
 def main(words: list[str] | None = None) -> int:
@@ -77,10 +83,11 @@ def main(words: list[str] | None = None) -> int:
             cluster_for(args, folder) as cluster,
             Client(cluster) as client,
         ):
+            check_job(cluster.job_script())
             # Unlike `scale`, this submits another job for one that has ended.
             cluster.adapt(minimum_jobs=1, maximum_jobs=args.jobs)
             print(la.run_sweep(args.sweep, args.out, client=client))
-    except la.InputError as error:
+    except (la.InputError, OSError) as error:
         print(f"{error}\nThe workers' logs are in {folder}.", file=sys.stderr)
         return 2
     return 0

@@ -4,13 +4,14 @@ import numpy as np
 
 import lens_arith as la
 
-TASK = la.tasks.template("({a}+{b})*2=", {"a": range(1, 7), "b": range(1, 5)})
-TRAIN, TEST = TASK.examples()[::2], TASK.examples()[1::2]
+TASK = la.tasks.template("({a}+{b})*{c}=", {"a": range(1, 9), "b": [1, 2], "c": [2, 3]})
+TEST = TASK.examples()[::3]
+TRAIN = [example for example in TASK.examples() if example not in TEST]
 PAIRS = TASK.pairs(3, change="a")
 SCORED = {"metric": "log_prob"}
 FITTED = {"label": "a", "layers": 1}
-SWAPPED = {"variable": lambda a, b: a + b, "output": lambda value: 2 * value, "layers": 1}
-SEARCHED = {"steps": 2, "draws": 2, "repeats": 1, **SCORED}
+SWAPPED = {"variable": lambda a, b: a + b, "output": lambda value, c: value * c, "layers": 1}
+SEARCHED = {"steps": 2, "draws": 2, "repeats": 1, "sizes": [4], "metric": "kl"}
 CALLS = {
     "evaluate": lambda m: la.evaluate(m, TEST, **SCORED),
     "generate": lambda m: la.generate(m, TEST[:2], max_new_tokens=2),
@@ -24,11 +25,11 @@ CALLS = {
     "erase": lambda m: la.erase(m, TRAIN, TEST, **FITTED, **SCORED),
     "steer": lambda m: la.steer(m, TRAIN, TEST, **FITTED, **SCORED),
     "logit_lens": lambda m: la.logit_lens(m, TEST),
-    "attribute_logits": lambda m: la.attribute_logits(m, TEST[:2], versus=["1", "1"]),
+    "attribute_logits": lambda m: la.attribute_logits(m, TEST[:2], versus=["7", "7"]),
     "head_scores": lambda m: la.head_scores(m, TEST, query=-1, key="a"),
-    "interchange": lambda m: la.interchange(m, TEST[:4], positions=-1, **SWAPPED),
+    "interchange": lambda m: la.interchange(m, TEST, positions=-1, **SWAPPED),
     "interchange in a subspace": lambda m: la.interchange(
-        m, TEST[:4], positions=-1, rank=2, train=TRAIN, steps=2, untrained=False, **SWAPPED
+        m, TEST, positions=-1, rank=2, train=TRAIN, steps=2, untrained=False, **SWAPPED
     ),
     "attribute_edges": lambda m: la.attribute_edges(m, *PAIRS, steps=1, check=2),
     "find_circuit": lambda m: la.find_circuit(m, TRAIN[:4], TEST[:4], search="mask", **SEARCHED),
@@ -36,7 +37,7 @@ CALLS = {
         m, PAIRS, TASK.pairs(2, change="b"), site="edge", search="mask", **SEARCHED
     ),
     "spectrum": lambda m: la.spectrum(m, TASK.examples(), **FITTED),
-    "fit_encoding": lambda m: la.fit_encoding(m, TASK.examples(), periods=[], **FITTED),
+    "fit_encoding": lambda m: la.fit_encoding(m, TASK.examples(), periods=[4], **FITTED),
     "grid": lambda m: la.grid(m, TEST, site=la.Site("mlp_out", 0), x="a", y="b"),
     "neuron_rules": lambda m: la.neuron_rules(m, TASK.examples(), layers=0),
 }

@@ -220,6 +220,9 @@ def native(seed=0, **changes):
 def small(name):
     if name in NATIVE:
         return native(**NATIVE[name])
+    if name == "lstm":
+        shape = Architecture(kind="lstm", d_model=24, num_layers=3)
+        return build(native().spec.but(architecture=shape))
     if name in STOCK:
         return la.wrap(stock(**STOCK[name]), vocab=VOCAB, bos="<BOS>")
     return la.wrap(raw(name), vocab=VOCAB, bos="<BOS>", family="dream" if name == "dream" else None)

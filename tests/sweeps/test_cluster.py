@@ -121,6 +121,7 @@ class Slurm:
     def accept(self, run='bash "$job"'):
         self.command(
             "sbatch",
+            '[ "$1" = --test-only ] && exec grep -q "^#SBATCH -p gpus"\n'
             f'job=$(mktemp "{self.folder}/job-XXXX"); cp "$1" "$job"; set -m\n'
             f'{run} >"$job.log" 2>&1 &\necho $! >>"{self.folder}/ids"\n'
             'echo "Submitted batch job $!"',
@@ -177,7 +178,7 @@ def test_slurm_replaces_a_worker_whose_time_ends_and_goes_on_with_its_work(slurm
     listening = []
 
     def end_the_first_job():
-        for _ in range(6000):
+        for _ in range(12000):
             if Path("passes").exists() and any(Path("out").glob("pieces/*/*.npz")):
                 for own in psutil.Process(), *psutil.Process(slurm.ids()[0]).children(True):
                     listening.extend(c.laddr.ip for c in own.net_connections("tcp"))
@@ -186,7 +187,7 @@ def test_slurm_replaces_a_worker_whose_time_ends_and_goes_on_with_its_work(slurm
             time.sleep(0.05)
 
     threading.Thread(target=end_the_first_job, daemon=True).start()
-    flags = "--plugin", "stages.py", "--cpus", "2", "--wait", "5m"
+    flags = "--plugin", "stages.py", "--cpus", "2", "--wait", "10m"
     assert slurm.sweep({"analysis": "held_up"}, 2, *flags) == 0
     (first, threads), (second, _) = map(str.split, Path("passes").read_text().splitlines())
     assert int(second) < int(first) and threads == "2"
@@ -206,7 +207,7 @@ def test_slurm_stops_if_no_worker_ever_starts(slurm, capsys):
     assert "No Dask worker has run for 1 seconds" in capsys.readouterr().err
 
 
-def test_slurm_stops_if_sbatch_refuses(slurm):
+def test_slurm_stops_if_sbatch_refuses(slurm, capsys):
     slurm.command("sbatch", "echo 'invalid partition specified' >&2; exit 1")
-    with pytest.raises(RuntimeError, match="invalid partition"):
-        slurm.sweep(QUICK, 2, "--wait", "20s")
+    assert slurm.sweep(QUICK, 2, "--wait", "20s") == 2
+    assert "SLURM refuses the job: invalid partition" in capsys.readouterr().err

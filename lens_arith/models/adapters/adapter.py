@@ -109,6 +109,11 @@ class Adapter(Habits, Borrowable, HookedRootModule):
             )
         return head
 
+    def steady(self, part: Any) -> Any:
+        """A part to be called outside a pass, with no dropout. LoRA puts some in projections."""
+        loan_of(self).stop_dropout(part.modules())
+        return part
+
     def setting(self, name: str, default: float = 1) -> float:
         """A number from the text model's config."""
         return getattr(self.base.config, name, None) or default
@@ -174,7 +179,7 @@ class Adapter(Habits, Borrowable, HookedRootModule):
         self, layer: int, z: Float[Tensor, "batch pos head d_head"]
     ) -> Float[Tensor, "batch pos head d"]:
         part, joined = self.layers[layer].get_submodule, z.flatten(2)
-        out = part(self.anatomy[layer].out)
+        out = self.steady(part(self.anatomy[layer].out))
         weights = matrix_of(out, joined).to(z.device)
         outputs = torch.einsum("bphk,hkd->bphd", z, weights.unflatten(0, z.shape[2:]))
         if self.family.attn_out:
@@ -212,13 +217,13 @@ class Adapter(Habits, Borrowable, HookedRootModule):
     @property
     @borrowing
     def W_U(self) -> Float[Tensor, "d_model d_vocab"]:
-        weights = matrix_of(self.head, self._no_stream())
+        weights = matrix_of(self.steady(self.head), self._no_stream())
         return weights if self.logit_scale == 1 else weights * self.logit_scale
 
     @property
     @borrowing
     def b_U(self) -> Float[Tensor, " d_vocab"]:
-        return self.head(self._no_stream())[0, 0] * self.logit_scale
+        return self.steady(self.head)(self._no_stream())[0, 0] * self.logit_scale
 
     def _no_stream(self) -> Float[Tensor, "1 1 d_model"]:
         return torch.zeros(1, 1, self.cfg.d_model, dtype=self.cfg.dtype, device=self.cfg.device)

@@ -126,11 +126,11 @@ class AdapterRunner(Runner):
         self, resid: Float[Tensor, "batch pos d"], rows: slice | Int[Tensor, " token"]
     ) -> Float[Tensor, "batch pos token"]:
         self.check_gradients()
-        model, head, hidden = self.model, self.model.head, resid
+        model, head, hidden = self.model, self.model.steady(self.model.head), resid
         if self.family.final_norm:
             hidden = model.base.get_submodule(self.family.final_norm)(hidden)
         if self.family.before_head:
-            hidden = model.hf_model.get_submodule(self.family.before_head)(hidden)
+            hidden = model.steady(model.hf_model.get_submodule(self.family.before_head))(hidden)
         if self.plain and type(head) is torch.nn.Linear:
             bias = None if head.bias is None else head.bias[rows]
             logits = linear_in_fp32(hidden, head.weight[rows], bias)
@@ -180,7 +180,7 @@ class AdapterRunner(Runner):
         paths, cfg, which = self.family.qkv, self.model.cfg, "qkv".index(kind)
         projection = self.model.layers[layer].get_submodule(paths[which % len(paths)])
         like = torch.empty(cfg.d_model, dtype=cfg.dtype, device=self.device)
-        weights = matrix_of(projection, like).to(self.device)
+        weights = matrix_of(self.model.steady(projection), like).to(self.device)
         if len(paths) == 3:
             return weights.unflatten(1, (self.count(kind, layer), -1)).transpose(0, 1)
         return self.model.split_qkv(layer, weights)[which].transpose(0, 1)
