@@ -93,5 +93,7 @@ def test_a_delta_nets_state_is_transformers_own_and_an_edit_carries_forward():
         edited, seen = model.run_with_cache(tokens)
     near = {"atol": 1e-4, "rtol": 1e-4}
     torch.testing.assert_close(edited[:, 5:], torch.cat(steps, 1)[:, 5:], **near)
-    torch.testing.assert_close(seen[name][:, -1].mT, past.get_recurrent_state(2, state_idx=0), **near)
+    torch.testing.assert_close(
+        seen[name][:, -1].mT, past.get_recurrent_state(2, state_idx=0), **near
+    )
     assert (edited - model(tokens))[:, 5].abs().max() > 1e-2
