@@ -59,12 +59,16 @@ class Phrases:
         """Its place and its group."""
         return (f" at {place}" if (place := self.place(row)) else "") + self.group(row)
 
+    @property
+    def _style(self) -> str:
+        return ".1%" if self.is_share else ".3f" if self.metric == "R²" else ""
+
     def number(self, value: float) -> str:
-        return wording.number(value, ".1%" if self.is_share else "")
+        return wording.number(value, self._style)
 
     def quote(self, row: Row, column: str = "value") -> str:
         """With its interval."""
-        return wording.quote(row, column, ".1%" if self.is_share else "")
+        return wording.quote(row, column, self._style)
 
     def change(self, row: Row, column: str = "effect") -> str:
         return wording.quote(row, column, "points" if self.is_share else "+")

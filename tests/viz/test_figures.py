@@ -119,3 +119,11 @@ def test_a_notebook_shows_the_sentence_the_figure_and_a_short_table(by_position)
     assert sentence["text/plain"] == by_position.summary()
     assert figure["application/vnd.plotly.v1+json"]["data"][0]["type"] == "heatmap"
     assert table["text/html"].count("<tr>") == 1 + 8 and "of the 36 rows" in table["text/html"]
+
+
+def test_a_summary_does_not_make_a_finding_of_nothing(pilot):
+    never = la.interchange(pilot, TEST, **GUESS, positions=5)
+    assert never.table["value"].max() == 0 and never.summary().startswith("No swap gives")
+    train, test = TASK.examples(split="train"), TASK.examples(split="test")
+    free = la.probe(pilot, train, test, label="a", kind="quantity", positions="a", layers=0)
+    assert "R² 1.000" in free.summary() and "not clearly above" in free.summary()

@@ -57,7 +57,9 @@ def _doing(settings: Mapping[str, Any], one: str = "") -> str:
         return f"Removing a subspace of {what}"
     if method.startswith("function "):
         return f"Editing {what} with {method.removeprefix('function ')}"
-    return f"{capital(method.replace('_', '-'))}-ablating {what}"
+    if method == "position_mean":
+        return f"Ablating {what} to the mean by position"
+    return f"{capital(method)}-ablating {what}"
 
 
 def _sentence(result: Result) -> str:

@@ -74,9 +74,15 @@ def _sentence(result: Result) -> str:
         control="for a subspace learned on shuffled answers",
         untrained=AGAINST["untrained"],
     )
+    guess = _swapped(say.settings, row.get("hypothesis")).replace("the variable", "the hypothesis")
+    if not row["value"]:
+        guess = "any hypothesis" if "hypothesis" in row else guess
+        return (
+            f"No swap gives {gives} {guess} predicts: {say.quote(row)}. The answer stays "
+            f"unchanged at least {say.number(say.table['unchanged'].min())} of the time."
+        )
     return (
-        f"Swapping {_part(say.settings)}{say.place(row)} gives {gives} "
-        f"{_swapped(say.settings, row.get('hypothesis'))} predicts "
+        f"Swapping {_part(say.settings)}{say.place(row)} gives {gives} {guess} predicts "
         f"{'most often, ' * (len(say.table) > 1)}{say.quote(row)} of the time{controls}."
         f"{say.ties(row)}"
     )

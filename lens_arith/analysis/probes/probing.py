@@ -37,6 +37,8 @@ from lens_arith.engine.selection import Indices, each_position, key_of
 from lens_arith.engine.summary import Entry, sample_size
 
 _OWN_COLUMNS = ("samples", "selectivity")
+# Near a perfect score the intervals are so narrow that a trifling lead would count.
+_MARGIN = 0.01
 
 
 def _sentence(result: Result) -> str:
@@ -44,9 +46,8 @@ def _sentence(result: Result) -> str:
     row = say.top()
     controls = say.against(row, **AGAINST)
     highs = [row[f"{name}_high"] for name in AGAINST if f"{name}_high" in row]
-    doubt = (
-        "" if all(row["low"] > high for high in highs) else " That is not clearly above them all."
-    )
+    is_clear = all(row["low"] > high + _MARGIN for high in highs)
+    doubt = "" if is_clear else " That is not clearly above them all."
     return (
         f"A probe reads {say.settings['label']} best from {say.place(row)}{say.group(row)}, with "
         f"{say.metric} {say.quote(row)}{controls}.{doubt}{say.ties(row)}"
