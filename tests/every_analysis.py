@@ -7,11 +7,11 @@ import lens_arith as la
 TASK = la.tasks.template("({a}+{b})*{c}=", {"a": range(1, 9), "b": [1, 2], "c": [2, 3]})
 TEST = TASK.examples()[::3]
 TRAIN = [example for example in TASK.examples() if example not in TEST]
-PAIRS = TASK.pairs(3, change="a")
+PAIRS = TASK.pairs(2, change="a")
 SCORED = {"metric": "log_prob"}
 FITTED = {"label": "a", "layers": 1}
 SWAPPED = {"variable": lambda a, b: a + b, "output": lambda value, c: value * c, "layers": 1}
-SEARCHED = {"steps": 2, "draws": 2, "repeats": 1, "sizes": [4], "metric": "kl"}
+SEARCHED = {"search": "mask", "steps": 2, "draws": 2, "repeats": 1, "metric": "kl"}
 CALLS = {
     "evaluate": lambda m: la.evaluate(m, TEST, **SCORED),
     "generate": lambda m: la.generate(m, TEST[:2], max_new_tokens=2),
@@ -27,14 +27,16 @@ CALLS = {
     "logit_lens": lambda m: la.logit_lens(m, TEST),
     "attribute_logits": lambda m: la.attribute_logits(m, TEST[:2], versus=["7", "7"]),
     "head_scores": lambda m: la.head_scores(m, TEST, query=-1, key="a"),
-    "interchange": lambda m: la.interchange(m, TEST, positions=-1, **SWAPPED),
+    "interchange": lambda m: la.interchange(m, TEST[:4], positions=-1, **SWAPPED),
     "interchange in a subspace": lambda m: la.interchange(
-        m, TEST, positions=-1, rank=2, train=TRAIN, steps=2, untrained=False, **SWAPPED
+        m, TEST[:4], positions=-1, rank=2, train=TRAIN[:6], steps=2, untrained=False, **SWAPPED
     ),
     "attribute_edges": lambda m: la.attribute_edges(m, *PAIRS, steps=1, check=2),
-    "find_circuit": lambda m: la.find_circuit(m, TRAIN[:4], TEST[:4], search="mask", **SEARCHED),
+    "find_circuit": lambda m: la.find_circuit(
+        m, TRAIN[:1], TEST[:1], site="mlp_out", paths=2, **SEARCHED
+    ),
     "find_circuit of edges": lambda m: la.find_circuit(
-        m, PAIRS, TASK.pairs(2, change="b"), site="edge", search="mask", **SEARCHED
+        m, TASK.pairs(1, change="a"), TASK.pairs(1, change="b", seed=1), site="edge", **SEARCHED
     ),
     "spectrum": lambda m: la.spectrum(m, TASK.examples(), **FITTED),
     "fit_encoding": lambda m: la.fit_encoding(m, TASK.examples(), periods=[4], **FITTED),

@@ -17,7 +17,7 @@ from lens_arith.core.errors import InputError, checked_path, unknown, warn
 from lens_arith.core.sites import layout_in
 from lens_arith.core.storage import PathLike, asset
 from lens_arith.models.adapters.adapter import Adapter
-from lens_arith.models.adapters.checks import Reference, verify
+from lens_arith.models.adapters.checks import Reference, adapted
 from lens_arith.models.adapters.families import Family, family_of
 from lens_arith.models.adapters.holders import is_bridge, taken_out, uncompiled
 from lens_arith.models.adapters.hub import HubModel
@@ -291,9 +291,7 @@ def _adapt(
     reference: Reference | None = None,
 ) -> Adapter:
     codec = Codec(tokenizer, format, mask=getattr(model.config, "mask_token_id", None))
-    adapter = Adapter(model, codec, family)
-    verify(adapter, reference)
-    return adapter
+    return adapted(model, codec, family, reference)
 
 
 def unwrap(model: Any) -> Any:

@@ -43,3 +43,13 @@ def runs_user_code(model: torch.nn.Module) -> bool:
 
 def is_hooked(point: torch.nn.Module) -> bool:
     return bool(point._forward_hooks or point._backward_hooks or point._forward_pre_hooks)
+
+
+def is_bare(module: torch.nn.Module) -> bool:
+    """Whether it computes just what its class does."""
+    return not is_hooked(module) and "forward" not in vars(module)
+
+
+def through(part: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """Call one part of a model whose layers may be on several devices."""
+    return part(x.to(next(part.parameters(), x).device)).to(x.device)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lens_arith.models.modules import is_hooked
+from lens_arith.models.modules import is_bare, through
 
 INLET = "blocks.{}.inlet"
 """A name that `Runner.run` takes beside the hook points: an MLP's or mixer's normed input."""
@@ -35,11 +35,12 @@ class Port:
 
 def matrix_of(projection: Any, like: Float[Tensor, "... d_in"]) -> Float[Tensor, "d_in d_out"]:
     """A projection's linear part. An adapter such as LoRA adds to it without changing `.weight`."""
-    if not is_hooked(projection) and "forward" not in vars(projection):
+    if is_bare(projection):
         if type(projection) is nn.Linear:
             return projection.weight.T
         if type(projection) is Conv1D:
             return projection.weight
     width = like.shape[-1]
-    outputs = projection(torch.eye(width + 1, width, dtype=like.dtype, device=like.device)[None])[0]
+    units = torch.eye(width + 1, width, dtype=like.dtype, device=like.device)
+    outputs = through(projection, units[None])[0]
     return outputs[:-1] - outputs[-1]

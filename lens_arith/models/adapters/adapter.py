@@ -18,6 +18,7 @@ from lens_arith.models.adapters.mamba import CARRIED
 from lens_arith.models.adapters.wiring import Finished, Wiring, finish
 from lens_arith.models.habits import Habits
 from lens_arith.models.loans import Borrowable, borrowing, loan_of
+from lens_arith.models.modules import through
 from lens_arith.models.ports import matrix_of
 from lens_arith.models.runner import through_norm
 from lens_arith.models.text import Codec
@@ -184,7 +185,9 @@ class Adapter(Habits, Borrowable, HookedRootModule):
         outputs = torch.einsum("bphk,hkd->bphd", z, weights.unflatten(0, z.shape[2:]))
         if self.family.attn_out:
             norm = part(self.family.attn_out)
-            outputs = through_norm(outputs, out(joined).to(z), lambda x: norm(x).to(z))
+            outputs = through_norm(
+                outputs, through(out, joined).to(z), lambda x: through(norm, x).to(z)
+            )
         scale = self.setting("residual_multiplier")
         return outputs if scale == 1 else outputs * scale
 
@@ -223,7 +226,7 @@ class Adapter(Habits, Borrowable, HookedRootModule):
     @property
     @borrowing
     def b_U(self) -> Float[Tensor, " d_vocab"]:
-        return self.steady(self.head)(self._no_stream())[0, 0] * self.logit_scale
+        return through(self.steady(self.head), self._no_stream())[0, 0] * self.logit_scale
 
     def _no_stream(self) -> Float[Tensor, "1 1 d_model"]:
         return torch.zeros(1, 1, self.cfg.d_model, dtype=self.cfg.dtype, device=self.cfg.device)

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from lens_arith.core.errors import InputError
 from lens_arith.models.adapters.adapter import Adapter
+from lens_arith.models.adapters.families import Family
 from lens_arith.models.adapters.runner import AdapterRunner
 from lens_arith.models.loans import borrowing, loan_of
 from lens_arith.models.runner import Past, Record, Start
+from lens_arith.models.text import Codec
 
 _LENGTH = 8
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
@@ -21,27 +23,32 @@ Comparison = tuple[str, Tensor, Tensor]
 """What it means if the two differ, our value, and the model's."""
 
 
-def verify(model: Adapter, reference: Reference | None = None) -> None:
+def adapted(own: Any, codec: Codec, family: Family, reference: Reference | None = None) -> Adapter:
     """`reference` gives the logits of what the user handed over, if that holds the model."""
-    name, kind = model.cfg.model_name, model.hf_model.config.model_type
+    kind = own.config.model_type
+    name = own.name_or_path or kind
     try:
+        model = Adapter(own, codec, family)
         fault = _first_fault(model, lambda: _comparisons(model, reference))
         windows = [model.setting(window, 0) for window in _WINDOWS]
         # Some models keep their window in the mask, which we do not see.
         if not fault and max(windows) and _first_fault(model, lambda: _narrowed(model)):
             model.cfg.n_ctx = min(model.cfg.n_ctx, *(int(size) for size in windows if size))
-    except (InputError, torch.OutOfMemoryError):
+    except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A row that does not fit can break the model's code anywhere.
-        fault = f"a trial pass raised {type(error).__name__}: {error}"
-        raise InputError(f"{name} cannot be wrapped as a {kind!r} model: {fault}") from error
-    if fault and model.family.verified:
+        if isinstance(error, InputError) and str(error).startswith(name):
+            raise
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"{name} cannot be wrapped as a {kind!r} model. {cause}") from error
+    if fault and family.verified:
         raise InputError(
             f"{name} cannot be wrapped: {fault}. Its config or its modules have something that "
             f"lens-arith's row for {kind!r} does not cover."
         )
     if fault:
         raise InputError(f"The added row does not describe {name}: {fault}.")
+    return model
 
 
 @borrowing
@@ -118,6 +125,10 @@ def _comparisons(model: Adapter, reference: Reference | None) -> Iterator[Compar
         if model.family.adds_up and not model.family.closing_norm:
             added = middle + at.get("mlp_out", 0)
             yield "its residual stream does not add up", added, at["resid_post"]
+    if {"attn_out", "mlp_out"} <= (first := names[0]).keys() and "resid_mid" not in first:
+        alone = runner.read(tokens, [first["mlp_out"]], {first["attn_out"]: torch.zeros_like})[0]
+        fault = "its MLP reads what attention wrote, so second_norm must name the norm between them"
+        yield fault, alone[first["mlp_out"]], seen[first["mlp_out"]]
     if runner.plain:
         yield from _shortcuts(runner, tokens, layers, record, hidden)
 

@@ -18,7 +18,7 @@ from lens_arith.models.adapters.call import Call
 from lens_arith.models.adapters.wiring import Finished, Wiring, finish
 from lens_arith.models.hashing import hash_tensors
 from lens_arith.models.loans import borrowing
-from lens_arith.models.modules import drawn
+from lens_arith.models.modules import drawn, is_bare, through
 from lens_arith.models.ports import INLET, Port, matrix_of
 from lens_arith.models.precision import linear_in_fp32, run_in_fp32
 from lens_arith.models.runner import Pass, Runner
@@ -39,6 +39,8 @@ class AdapterRunner(Runner):
         self._cap, self._scale = model.setting("final_logit_softcapping", 0), model.logit_scale
         self.additive = self.family.adds_up and not (self._cap or self.family.closing_norm)
         self.holdable = self.family.adds_up
+        head = model.hf_model.get_output_embeddings()
+        self._bare_head = type(head) is torch.nn.Linear and is_bare(head) and not self._spread
         self.logit_shift = 1 if self.causal else self.family.logit_shift
 
     @property
@@ -119,7 +121,7 @@ class AdapterRunner(Runner):
     def leaving(self, layer: int, resid_post: Float[Tensor, "batch pos d"]) -> Tensor:
         if not (path := self.family.closing_norm):
             return resid_post
-        return self.model.layers[layer].get_submodule(path)(resid_post).to(resid_post.device)
+        return through(self.model.layers[layer].get_submodule(path), resid_post)
 
     @borrowing
     def project(
@@ -128,15 +130,17 @@ class AdapterRunner(Runner):
         self.check_gradients()
         model, head, hidden = self.model, self.model.steady(self.model.head), resid
         if self.family.final_norm:
-            hidden = model.base.get_submodule(self.family.final_norm)(hidden)
+            hidden = through(model.base.get_submodule(self.family.final_norm), hidden)
         if self.family.before_head:
-            hidden = model.steady(model.hf_model.get_submodule(self.family.before_head))(hidden)
-        if self.plain and type(head) is torch.nn.Linear:
+            hidden = through(
+                model.steady(model.hf_model.get_submodule(self.family.before_head)), hidden
+            )
+        if self.plain and self._bare_head:
             bias = None if head.bias is None else head.bias[rows]
             logits = linear_in_fp32(hidden, head.weight[rows], bias)
         else:
             run_in_fp32(self.loan, head)
-            logits = head(hidden.to(model.cfg.dtype)).to(resid.device)[..., rows]
+            logits = through(head, hidden.to(model.cfg.dtype))[..., rows]
         logits = logits if self._scale == 1 else logits * self._scale
         return self._cap * torch.tanh(logits / self._cap) if self._cap else logits
 
@@ -157,7 +161,7 @@ class AdapterRunner(Runner):
 
         def norm(mlp_input: bool) -> Any:
             module = self.model.norm_at(layer, mlp_input) or torch.nn.Identity()
-            return lambda x: loan.during(module, x).to(x.device)
+            return lambda x: loan.during(through, module, x)
 
         if own.kind == "attention":
             # A head's gate is read from the stream along with its query.
