@@ -2,8 +2,8 @@
 
     python scripts/benchmark_explorer.py [--only pilot gpt2]
 
-The kernel has one thread. The last column is the mean CPU time of the kernel, the server and the
-browser together, which other work on the machine changes little.
+The kernel has one thread. The last column is its mean CPU time, which other work on the machine
+changes little. The rest is JupyterLab's server and a browser that draws without a GPU.
 """
 
 import argparse
@@ -49,7 +49,9 @@ def entries(view: Locator, field: str, prompts: Iterable[str]) -> list[Step]:
 
 
 def cpu_seconds() -> float:
-    return sum(sum(own.cpu_times()[:2]) for own in psutil.Process().children(recursive=True))
+    children = psutil.Process().children(recursive=True)
+    kernel = next(own for own in children if "ipykernel_launcher" in own.cmdline())
+    return sum(kernel.cpu_times()[:2])
 
 
 def row(view: Locator, model: str, action: str, steps: list[Step]) -> None:
@@ -76,12 +78,14 @@ def pilot(notebook: Notebook) -> None:
 
 def gpt2(notebook: Notebook) -> None:
     prompt = "When Mary and John went to the store, {} gave a drink to"
-    model = 'la.load("openai-community/gpt2", device="cpu")'
-    view = notebook.show(f"la.explore({model}, {prompt.format('John')!r})")
+    notebook.run('model = la.load("openai-community/gpt2", device="cpu")')
+    view = notebook.show(f"la.explore(model, {prompt.format('John')!r})")
     parts = ["head 9.9", "head 9.6", "head 10.0", "head 8.6", "head 8.10", "head 7.9", "MLP 0"]
     row(view, "GPT-2", "A click", clicks(view, parts))
-    timed(view, 'button:text("Reset")')
-    row(view, "GPT-2", "A patching map", entries(view, "corrupted", [prompt.format("Mary")]))
+    notebook.clear()
+    view = notebook.show(f"la.explore(model, {prompt.format('John')!r}, max_new_tokens=1)")
+    second = entries(view, "corrupted", [prompt.format("Mary")])
+    row(view, "GPT-2", "A patching map, for one answer token", second)
 
 
 def main() -> None:
@@ -89,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=models, default=models)
     chosen = parser.parse_args().only
-    print("| Model | Action | Times | Median | Slowest | CPU time |\n" + "|---" * 6 + "|")
+    print("| Model | Action | Times | Median | Slowest | Kernel's CPU time |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder, live_notebook(Path(folder)) as notebook:
         notebook.run("import torch\nimport lens_arith as la\ntorch.set_num_threads(1)")
         for name in chosen:

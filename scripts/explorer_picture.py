@@ -13,7 +13,7 @@ CELL = """
 import lens_arith as la
 
 la.explore(la.load("pilot"), "(3+4)*5=", components=la.Site("mlp_out", 1, positions=4),
-           select=la.Site("head", 2, head=2))
+           select=la.Site("head", 2, head=0))
 """
 
 

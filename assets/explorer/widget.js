@@ -5,6 +5,10 @@ import { keepTabStop, onKey } from "./keys.js";
 import { morph } from "./morph.js";
 import { Requests } from "./requests.js";
 
+// Only a click that takes longer than this dims the answer. A running CSS animation would do the
+// same, but would have the browser draw frames all through the wait.
+const SLOW = 250;
+
 // The bundle is over a megabyte, so it is fetched when first needed, and once for the whole page.
 async function loadCircuitsvis(requests) {
   if (!globalThis.lensArithCircuitsvis) {
@@ -19,7 +23,7 @@ function render({ model, el }) {
   el.innerHTML = model.get("_frame");
   const root = el.firstElementChild;
   const fields = () => root.querySelectorAll("[data-value]");
-  let focused;
+  let focused, slow;
 
   // The saved copy that follows in the cell's output is for when this view cannot be shown.
   const hiding = document.createElement("style");
@@ -36,11 +40,17 @@ function render({ model, el }) {
     }
   }
 
+  function undim() {
+    slow = clearTimeout(slow);
+    root.classList.remove("la-slow");
+  }
+
   function answered({ acting, working }) {
     root.dataset.live = "true";
     root.dataset.acting = acting;
     root.setAttribute("aria-busy", acting || working);
     if (acting) return;
+    undim();
     for (const cell of root.querySelectorAll(".la-clicked")) cell.classList.remove("la-clicked");
     fill();
     // The answer is painted first.
@@ -48,6 +58,7 @@ function render({ model, el }) {
   }
 
   function lost() {
+    undim();
     root.dataset.live = root.dataset.acting = "false";
     root.setAttribute("aria-busy", "false");
   }
@@ -58,6 +69,7 @@ function render({ model, el }) {
     if (root.dataset.live === "false") return;
     root.dataset.acting = "true";
     root.setAttribute("aria-busy", "true");
+    slow ??= setTimeout(() => root.classList.add("la-slow"), SLOW);
     requests.act(action);
   }
 

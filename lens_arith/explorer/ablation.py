@@ -10,24 +10,37 @@ from torch import Tensor
 from lens_arith.analysis.causal.edge_choices import edge_choices, is_edges
 from lens_arith.engine.batches import Batch, Row
 from lens_arith.engine.cells import Editor, writes_of
-from lens_arith.engine.edits import Edit
+from lens_arith.engine.edits import Edit, Mean
 from lens_arith.engine.selection import Selection
-from lens_arith.models.runner import Runner
+from lens_arith.models.runner import Hooks, Past, Record, Runner
 
 Read = tuple[dict[str, Tensor], Float[Tensor, "1 scored d"]]
 Forward = Callable[[Row, Sequence[str]], Read]
-"""Runs a row, and gives the activations at some hooks and the output where it is scored."""
+"""Runs a row, and gives the activations at some hooks and the output where it is scored.
+
+Each later row has the first one's prompt, and only its last position's output is used.
+"""
 EditOf = Callable[[Row], Edit]
 """A donor is followed by what has been written, so each row gets its own edit."""
 
 
-def _read(runner: Runner, row: Row, names: Sequence[str], hooks: Any = None) -> Read:
-    seen, hidden = runner.read(torch.tensor([row.ids]), names, hooks)
-    return seen, hidden[:, row.first_scored :]
+def _forward(runner: Runner, hooks_of: Callable[[Row], Hooks]) -> Forward:
+    """The first pass is whole. Later ones take the prompt from it, and run what was written."""
+    record: Record = {}
+
+    def forward(row: Row, names: Sequence[str]) -> Read:
+        tokens, hooks, at = torch.tensor([row.ids]), hooks_of(row), row.prompt_length
+        if record:
+            return runner.read(tokens[:, at:], names, hooks, past=Past(record, at))
+        recording = record if runner.skips_positions else None
+        seen, hidden = runner.read(tokens, names, hooks, record=recording)
+        return seen, hidden[:, row.first_scored :]
+
+    return forward
 
 
 def unedited(runner: Runner) -> Forward:
-    return lambda row, names: _read(runner, row, names)
+    return _forward(runner, lambda _: {})
 
 
 def ablated(runner: Runner, row: Row, edit_of: EditOf, options: Mapping[str, Any]) -> Forward:
@@ -36,20 +49,24 @@ def ablated(runner: Runner, row: Row, edit_of: EditOf, options: Mapping[str, Any
         options.get, ("site", "components", "keep", "positions")
     )
     selection = Selection(site, None, None, None, components, keep, positions, False)
-    if is_edges(site):
-        return _without_edges(runner, row, edit_of, selection)
     first = edit_of(row)
+
+    def edit(row: Row) -> Edit:
+        """A mean over the prompt itself must not drift with what is written."""
+        return first if isinstance(first, Mean) else edit_of(row)
+
+    if is_edges(site):
+        return _without_edges(runner, row, edit, selection)
     ((_, cell),) = selection.cells(runner, [row], first)
     first.check([row], (target.site for target in cell))
     writes = writes_of(runner, cell)
     wanted = {write.hook: write.target.site for write in writes}
 
-    def forward(row: Row, names: Sequence[str]) -> Read:
+    def hooks_of(row: Row) -> Hooks:
         batch = Batch([row], [0])
-        editor = Editor(runner, batch, {first: edit_of(row).bind(runner, batch, wanted)})
-        return _read(runner, row, names, editor.hooks([writes]))
+        return Editor(runner, batch, {first: edit(row).bind(runner, batch, wanted)}).hooks([writes])
 
-    return forward
+    return _forward(runner, hooks_of)
 
 
 def _without_edges(runner: Runner, row: Row, edit_of: EditOf, selection: Selection) -> Forward:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -51,10 +51,9 @@ def answer(
     ]
     lens = _guesses(runner.project(torch.cat(read), slice(None)), row) if read else []
 
-    stops = {runner.codec.eos, runner.codec.tokenizer.eos_token_id}
-    steps = _write(runner, question, forward, output, stops, longest)
+    steps = _write(runner, question, forward, output, longest)
     written, prompt = [step.best for step in steps], row.ids[: row.prompt_length]
-    ended = written[-1] in stops
+    ended = written[-1] in runner.stops
     return Answer(
         written,
         [step.best_probability for step in steps],
@@ -67,18 +66,13 @@ def answer(
 
 
 def _write(
-    runner: Runner,
-    question: Question,
-    forward: Forward,
-    output: list[Guess],
-    stops: set[Any],
-    longest: int,
+    runner: Runner, question: Question, forward: Forward, output: list[Guess], longest: int
 ) -> list[Guess]:
     """Greedily. While the model agrees with the scored answer, the first pass has every step."""
     row, steps = question.row, list[Guess]()
     for at in range(question.limit if runner.causal else len(output)):
         written = [step.best for step in steps]
-        if written and written[-1] in stops:
+        if written and written[-1] in runner.stops:
             break
         if at < len(output) and (written == row.targets[:at] or not runner.causal):
             steps.append(output[at])

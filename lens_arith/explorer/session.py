@@ -30,7 +30,8 @@ Action = Sequence[Any]
 """A verb and its arguments, such as `["ablate", 3, 8]`."""
 _LOOKING = "selected", "token", "shaded"
 _TOP_NEURONS = 6
-_SECONDS_A_TURN = 0.1
+# Each turn ends with the map drawn anew, which would outweigh the work of a shorter one.
+_SECONDS_A_TURN = 0.25
 
 
 @dataclass

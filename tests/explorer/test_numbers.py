@@ -22,6 +22,7 @@ from clicking import (
 )
 
 import lens_arith as la
+from lens_arith.models.loading import runner_for
 
 CLEAN, CORRUPTED = zoo.PROBLEMS[:2]
 FAMILIES = ["native", "stock-attention-only", "gpt2", "gemma2", "bert", "dream", "mamba", "mamba2"]
@@ -96,6 +97,40 @@ def test_it_writes_what_the_bare_model_does_without_that_head():
     assert view.answer == "".join(zoo.VOCAB[token] for token in ids[-5:]) != before
     written = [float(own.text) for own in page.select(".la-chip small")]
     assert written == pytest.approx(chances, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["native", "gemma2", "mamba", "mamba2", "qwen3_5"])
+def test_what_it_writes_from_a_kept_prompt_is_what_whole_passes_write(name):
+    model = zoo.small(name)
+    view = la.explore(model, CLEAN, max_new_tokens=5, method="zero")
+    part = columns(view)[0]
+    page = act(view, ablate(view, part, 2), ablate(view, part, 8))
+    (site,) = view.components
+
+    def zero(value, hook):
+        edited = value.clone()
+        for at in (at for at in site.positions if at < value.shape[1]):
+            edited[(slice(None), at, *([] if site.head is None else [site.head]))] = 0
+        return edited
+
+    ids, chances = model.to_tokens(CLEAN.prompt), []
+    hooks = [(runner_for(model).hook_name(site), zero)]
+    for _ in page.select(".la-chip"):
+        chance, token = model.run_with_hooks(ids, fwd_hooks=hooks)[0, -1].softmax(-1).max(-1)
+        ids, chances = torch.cat([ids, token.view(1, 1)], 1), [*chances, chance.item()]
+    shown_chances = [float(own["title"].split()[1]) for own in page.select(".la-chip")]
+    assert len(chances) > 2 and not view.answer.startswith(CLEAN.answer)
+    assert shown_chances == close(chances)
+
+
+def test_it_stops_at_any_end_token_of_the_generation_config():
+    bare = zoo.raw("gpt2")
+    bare.generation_config.eos_token_id = None
+    model = la.wrap(bare, vocab=zoo.VOCAB, bos="<BOS>")
+    first, _, _ = text(shown(la.explore(model, CLEAN, max_new_tokens=3)), ".la-chip code").split()
+    bare.generation_config.eos_token_id = [0, zoo.VOCAB.index(first)]
+    view = la.explore(model, CLEAN, max_new_tokens=3)
+    assert (view.answer, text(shown(view), ".la-chip code")) == ("", first)
 
 
 def test_a_prompt_with_no_known_answer_follows_the_models_own():
