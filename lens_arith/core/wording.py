@@ -191,7 +191,7 @@ def position_phrase(provenance: Row, position: Any) -> str:
         together = str(position).split()
         if any(_index(own) is not None for own in together):
             return listed([position_phrase(provenance, own) for own in together])
-        return f"“{position}”"
+        return f"the {position}'s tokens" if position in ("prompt", "answer") else f"“{position}”"
     token = _token(provenance, index)
     return "the " * (index == -1) + _counted(index) + (f" (“{token}”)" if token else "")
 

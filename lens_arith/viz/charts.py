@@ -1,5 +1,6 @@
 """Tidy tables as heatmaps, line charts and rankings."""
 
+import html
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -72,10 +73,28 @@ def _hover(
     return shown
 
 
-def _printed(value: float, style: str, zeros: bool) -> str:
-    """A cell's number. In a large map, a crowd of zeros would hide the rest."""
-    shown = "" if pd.isna(value) else format(value, style)
-    return shown if shown.strip("-0.%") else shown.removeprefix("-") * zeros
+def _printed(cells: pd.DataFrame, style: str) -> pd.DataFrame:
+    """Each cell's number. In a large map, a crowd of zeros would hide the rest."""
+    shown = cells.map(lambda value: "" if pd.isna(value) else format(value, f"z{style}"))
+    is_zero = shown.map(lambda number: bool(number) and not number.strip("0.%"))
+    crowded = cells.size > 24 and is_zero.to_numpy().mean() > 0.2
+    return shown.mask(is_zero, "") if crowded else shown
+
+
+def _token_ticks(names: Sequence[str], columns: int) -> dict[str, Any]:
+    """A tick for every token, since one that was skipped could not be guessed.
+
+    `columns` counts those of all the panels side by side.
+    """
+    gap = "<br>" if columns > 6 else " "
+    ticks = [re.sub(r"(?<=\S)[ _](?=\S)", gap, name) for name in names]
+    widths = [max(len(html.unescape(line)) for line in tick.split("<br>")) for tick in ticks]
+    if not (6 < columns <= 16 and max(widths) <= 7 and 1 in widths):
+        return {"tickvals": list(names), "ticktext": ticks, "autotickangles": [0, 90]}
+    # On its side, = or ( is another sign. So the long names shrink, and all stay upright.
+    small = f'<span style="font-size:{9 if columns <= 12 else 7}px">{{}}</span>'
+    ticks = [small.format(t) if width > 3 else t for t, width in zip(ticks, widths, strict=True)]
+    return {"tickvals": list(names), "ticktext": ticks, "tickangle": 0}
 
 
 def _colours(count: int) -> list[str]:
@@ -145,7 +164,7 @@ def heatmap(
             y=list(ys),
             customdata=notes.fillna("").to_numpy(),
             coloraxis="coloraxis",
-            text=z.map(_printed, style=style, zeros=z.size <= 24).to_numpy() if has_room else None,
+            text=_printed(z, style).to_numpy() if has_room else None,
             texttemplate="%{text}" if has_room else None,
             textfont={"size": 11},
             hoverongaps=False,
@@ -154,10 +173,8 @@ def heatmap(
             hovertemplate="%{customdata}<extra></extra>",
         )
         figure.add_trace(trace, **place)
-        if "position" in x and len(xs) <= 40:  # A token that was skipped could not be guessed.
-            gap = "<br>" if len(xs) * min(len(panels), 3) > 6 else " "
-            ticks = [re.sub(r"(?<=\S)[ _](?=\S)", gap, name) for name in xs]
-            figure.update_xaxes(tickvals=list(xs), ticktext=ticks, autotickangles=[0, 90], **place)
+        if "position" in x and len(xs) <= 40:
+            figure.update_xaxes(_token_ticks(list(xs), len(xs) * min(len(panels), 3)), **place)
     scale = {"colorscale": DIVERGING, "cmid": 0} if diverging else {"colorscale": SEQUENTIAL}
     low, high = wording.bounds(value)
     if diverging and not limits and low in table:
@@ -198,6 +215,7 @@ def lines(
     `legend` names a lone series among them, where its unit would not.
     """
     figure, panels, down = _panels(table, facets, 300, "all")
+    joined &= labels(table, x).nunique() > 1
     numeric = len(x) == 1 and pd.api.types.is_any_real_numeric_dtype(table[x[0]])
     names = list(labels(table, series, named=True).unique())
     colours, has_legend = _colours(len(names)), len(names) > 1 or bool(references)
@@ -234,8 +252,10 @@ def lines(
             for at, (column, label) in enumerate((references or {}).items()):
                 # Beside one series, colour is free to tell the references apart.
                 colour = [GREY, *COLOURS[1:]][at % len(COLOURS)] if len(names) == 1 else GREY
+                # A control that equals the result would be hidden under it, but for its markers.
+                line = "lines+markers" if len(names) == 1 and len(rows) <= 12 else "lines"
                 style = {
-                    "mode": "lines" if joined and len(rows) > 1 else "markers",
+                    "mode": line if joined and len(rows) > 1 else "markers",
                     "line": {"color": colour, "dash": _DASHES[at % 5], "width": 1.4},
                     "marker": {"symbol": _SYMBOLS[at % 5], "size": 10, "line": {"width": 1.5}},
                     "legendrank": 2000,
@@ -243,7 +263,9 @@ def lines(
                 add(rows, column, text(label), place, offsetgroup=f"-{name}", **style)
     figure.update_xaxes(title=_axis_title(x), type="linear" if numeric else "category")
     figure.update_xaxes(zeroline=False, showgrid=False)
-    if numeric and pd.api.types.is_integer_dtype(table[x[0]]) and table[x[0]].abs().max() < 20:
+    if numeric and table[x[0]].nunique() == 1:
+        figure.update_xaxes(type="category")
+    elif numeric and pd.api.types.is_integer_dtype(table[x[0]]) and table[x[0]].abs().max() < 20:
         figure.update_xaxes(dtick=1)
     figure.update_yaxes(title=text(unit), col=1)
     figure.update_yaxes(tickformat=".1~%" if percent else None)

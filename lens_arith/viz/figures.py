@@ -107,7 +107,9 @@ def _leading(
 def _named(
     table: pd.DataFrame, keys: Sequence[str], figure: Figure, provenance: Mapping[str, Any]
 ) -> pd.DataFrame:
-    """With tokens in place of indices."""
+    """With tokens in place of indices, and words in place of the sites' names."""
+    if "site" in keys:
+        table = table.assign(site=[wording.component({"site": kind}) for kind in table["site"]])
     if figure.positions in keys:
         column = table[figure.positions]
         names = wording.position_names(provenance, column.dropna().unique())
@@ -137,9 +139,9 @@ def _chart(table: pd.DataFrame, keys: list[str], figure: Figure, percent: bool) 
     if figure.x and figure.y:
         facets = [key for key in keys if key not in (figure.x, figure.y)]
         diverging = figure.diverging and table[figure.value].min() < 0
-        return heatmap(
-            table, x=[figure.x], y=[figure.y], facets=facets, diverging=diverging, **shared
-        )
+        largest = table[figure.value].abs().max()
+        shared |= {"diverging": diverging, "limits": (-largest, largest) if diverging else None}
+        return heatmap(table, x=[figure.x], y=[figure.y], facets=facets, **shared)
     if figure.x:
         series = [key for key in keys if key != figure.x]
         table = table[table[figure.x] > 0] if figure.log_x else table

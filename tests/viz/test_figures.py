@@ -127,3 +127,21 @@ def test_a_summary_does_not_make_a_finding_of_nothing(pilot):
     train, test = TASK.examples(split="train"), TASK.examples(split="test")
     free = la.probe(pilot, train, test, label="a", kind="quantity", positions="a", layers=0)
     assert "R² 1.000" in free.summary() and "not clearly above" in free.summary()
+
+
+def test_signs_stay_upright_beside_long_names(pilot):
+    result = la.patch(pilot, *PAIRS, site="resid_pre", layers=[0, 1], per_position=True)
+    axis = result.plot().layout.xaxis
+    assert axis.tickangle == 0 and "=" in axis.ticktext and "font-size" in axis.ticktext[-1]
+
+
+def test_a_grid_uses_all_its_colours_and_prints_its_few_zeros(pilot):
+    result = la.grid(pilot, TASK.examples(), site=la.Site("neuron", 3, neuron=224), x="a", y="b")
+    figure = result.plot()
+    assert figure.layout.coloraxis.cmax == result.table["value"].max()
+    assert "0.00" in figure.data[0].text and "" not in figure.data[0].text
+
+
+def test_a_legend_names_sites_in_words(pilot):
+    result = la.ablate(pilot, TEST, site=["attn_out", "mlp_out"])
+    assert [trace.name for trace in result.plot().data] == ["attention", "MLP"]

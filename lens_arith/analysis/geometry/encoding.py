@@ -45,9 +45,10 @@ def _sentence(result: Result) -> str:
     controls = say.against(
         row, **rivals, control=AGAINST["control"], untrained=AGAINST["untrained"]
     )
+    doubt = " That is not clearly above the line." * (row.get("line", -np.inf) >= row["low"])
     return (
-        f"A helix for {say.settings['label']} fits best in {say.place(row)}, with R² "
-        f"{say.quote(row)} on held-out values{controls}."
+        f"A helix for {say.settings['label']} fits {'best in ' * (len(say.table) > 1)}"
+        f"{say.place(row)} with R² {say.quote(row)} on held-out values{controls}.{doubt}"
     )
 
 

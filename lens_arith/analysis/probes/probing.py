@@ -49,8 +49,9 @@ def _sentence(result: Result) -> str:
     is_clear = all(row["low"] > high + _MARGIN for high in highs)
     doubt = "" if is_clear else " That is not clearly above them all."
     return (
-        f"A probe reads {say.settings['label']} best from {say.place(row)}{say.group(row)}, with "
-        f"{say.metric} {say.quote(row)}{controls}.{doubt}{say.ties(row)}"
+        f"A probe reads {say.settings['label']} {'best ' * (len(say.table) > 1)}from "
+        f"{say.place(row)}{say.group(row)}, with {say.metric} {say.quote(row)}{controls}."
+        f"{doubt}{say.ties(row)}"
     )
 
 
