@@ -225,10 +225,14 @@ def wrap(
     options = _text_options(bos=bos, eos=eos, spacing=spacing, chat=chat, thinking=thinking)
     given, format = unwrap(model), TextFormat.parse(options)
     model, reference = taken_out(given)
+    startless = False
     if is_bridge(bridge := uncompiled(given)) and tokenizer is None and vocab is None:
         tokenizer = bridge.tokenizer
-        if tokenizer is not None and bridge.cfg.default_prepend_bos and not format.chat:
-            format = format.but(bos=format.bos or tokenizer.bos_token)
+        if tokenizer is not None and format.bos is None and not format.chat:
+            # A bridge adds a start token to what its tokenizer gives, or takes that one's away.
+            startless = not bridge.cfg.default_prepend_bos
+            if not startless and not bridge.cfg.tokenizer_prepends_bos:
+                format = format.but(bos=tokenizer.bos_token)
     family = None if family is None else arguments.text("family", family)
     if not isinstance(model, HookedTransformer | transformers.PreTrainedModel):
         raise InputError(
@@ -252,6 +256,8 @@ def wrap(
     if isinstance(model, transformers.PreTrainedModel):
         row = family_of(family or model.config.model_type)
         adapter = _adapt(model, tokenizer, row, format, reference)
+        if startless:
+            adapter.codec.opening = []
         vars(adapter)["_unwrapped"] = given  # Not as a submodule: its weights would be there twice.
         return adapter
     if family is not None:

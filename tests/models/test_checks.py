@@ -75,6 +75,23 @@ def test_a_wrong_row_is_refused(changes, cause):
 
 
 @pytest.mark.parametrize(
+    ("plain", "cause"), [(True, "a part of a pass differs"), (False, "padding changes")]
+)
+def test_an_added_row_is_refused_if_positions_mix_outside_attention(monkeypatch, plain, cause):
+    own, forward = zoo.raw("llama"), modeling_llama.LlamaMLP.forward
+
+    def mixing(self, x):
+        return forward(self, x.cumsum(1) if self is own.model.layers[0].mlp else x)
+
+    mixing.__module__ = forward.__module__ if plain else __name__
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", mixing)
+    with with_rows({"llama": FAMILIES["llama"]}):
+        la.add_family("llama")
+        with pytest.raises(la.InputError, match=cause):
+            wrap(own)
+
+
+@pytest.mark.parametrize(
     ("name", "verdict"),
     [
         ("mistral", "right"),

@@ -10,6 +10,7 @@ import pytest
 import torch
 import zoo
 from every_analysis import CALLS, numbers
+from transformer_lens.model_bridge import TransformerBridge
 
 import lens_arith as la
 from lens_arith.models.loading import runner_for
@@ -94,8 +95,6 @@ def test_a_folder_with_an_adapter_alone_says_how_to_load_it(tmp_path):
 
 
 def bridge_of(name, folder):
-    from transformer_lens.model_bridge import TransformerBridge
-
     own = zoo.raw(name)
     own.save_pretrained(folder)
     tokenizer = la.wrap(own, vocab=zoo.VOCAB, bos="<BOS>", eos="<EOS>").tokenizer
@@ -114,6 +113,14 @@ def test_a_bridge_is_analysed_as_the_model_in_it(name, tmp_path):
         np.testing.assert_allclose(numbers(call, wrap(bridge)), expected, atol=1e-4)
     assert numbers("evaluate", bridge) == pytest.approx(numbers("evaluate", zoo.small(name)))
     assert torch.equal(bridge(tokens), before) and la.unwrap(wrap(bridge)) is bridge
+
+
+def test_text_gets_the_tokens_that_a_bridge_gives_it():
+    """A bridge of Pythia has a tokenizer that adds a start token, and removes it."""
+    plain = zoo.real("EleutherAI/pythia-70m")
+    bridge = TransformerBridge.boot_transformers(plain.cfg.model_name, device="cpu")
+    for bridge.cfg.default_prepend_bos in False, True:
+        assert torch.equal(la.wrap(bridge).to_tokens(TEXT), bridge.to_tokens(TEXT))
 
 
 def test_a_bridge_that_computes_something_else_is_refused(tmp_path):

@@ -103,7 +103,8 @@ def _narrowed(model: Adapter) -> Iterator[Comparison]:
 def _comparisons(model: Adapter, reference: Reference | None) -> Iterator[Comparison]:
     runner, tokens = AdapterRunner(model), _tokens(model)
     own = reference(tokens) if reference else _own_output(model, tokens)
-    kinds = "resid_pre", "head", "attn_out", "mixer_out", "resid_mid", "mlp_out", "resid_post"
+    kinds = ["resid_pre", "head", "attn_out", "mixer_out", "resid_mid", "mlp_out", "resid_post"]
+    kinds += ["pattern"] * (not model.family.verified)  # A layer may only look like attention.
     names = [
         {kind: layer.sites[kind].name(at) for kind in kinds if kind in layer.sites}
         for at, layer in enumerate(model.anatomy)
@@ -130,16 +131,21 @@ def _comparisons(model: Adapter, reference: Reference | None) -> Iterator[Compar
         fault = "its MLP reads what attention wrote, so second_norm must name the norm between them"
         yield fault, alone[first["mlp_out"]], seen[first["mlp_out"]]
     if runner.plain:
-        yield from _shortcuts(runner, tokens, layers, record, hidden)
+        yield _shortcut(runner, tokens, layers, record, hidden, max(runner.n_layers - 2, 0))
+    if not model.family.verified and tokens.shape[1] > 2:
+        if runner.plain:
+            yield _shortcut(runner, tokens, layers, record, hidden, 0)
+        real = torch.ones_like(tokens).cumsum(1) > 2
+        padded, short = (model(tokens[:, at:], attention_mask=real[:, at:]) for at in (0, 2))
+        yield "padding changes its output", padded[:, 2:], short
 
 
-def _shortcuts(
-    runner: AdapterRunner, tokens: Tensor, layers: list[dict[str, Any]], record: Any, whole: Tensor
-) -> Iterator[Comparison]:
-    """A pass that leaves out early blocks and positions, as the analyses' do."""
-    layer = max(runner.n_layers - 2, 0)
+def _shortcut(
+    runner: AdapterRunner, tokens: Tensor, layers: list[Any], record: Any, whole: Tensor, layer: int
+) -> Comparison:
+    """A pass that leaves out the blocks before `layer` and early positions, as the analyses' do."""
     offset = tokens.shape[1] // 2 if record else 0
     start = Start(layer, layers[layer]["resid_pre"][:, offset:])
     past = Past(record, offset) if offset else None
     part = runner.run(tokens[:, offset:], start=start, past=past, keep=2)
-    yield "a part of a pass differs from the whole", part, whole[:, -2:]
+    return "a part of a pass differs from the whole", part, whole[:, -2:]
