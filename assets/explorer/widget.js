@@ -19,6 +19,13 @@ async function loadCircuitsvis(requests) {
   return (await globalThis.lensArithCircuitsvis).default;
 }
 
+// A tall map opens at the first part that is selected or ablated.
+function scrollToMarked(root) {
+  const band = root.querySelector('.la-grid:has(:is(.la-part, td)[aria-selected="true"])');
+  const top = (element) => element.getBoundingClientRect().top;
+  if (band) band.parentElement.scrollTop += top(band) - top(band.parentElement);
+}
+
 function render({ model, el }) {
   el.innerHTML = model.get("_frame");
   const root = el.firstElementChild;
@@ -46,6 +53,7 @@ function render({ model, el }) {
   }
 
   function answered({ acting, working }) {
+    if (root.dataset.live === "unknown") scrollToMarked(root);
     root.dataset.live = "true";
     root.dataset.acting = acting;
     root.setAttribute("aria-busy", acting || working);

@@ -20,9 +20,9 @@ def calls(session: Session) -> str:
     ]
     named = {p for site in sites for p in as_positions(site.positions) or ()}
     named |= set(options.get("positions", ()))
-    lines = [f"example = {_example(example, [name for name in example.spans if name in named])}"]
+    lines = [_example("example", example, [name for name in example.spans if name in named])]
     if second := state.choices.corrupted:
-        lines.append(f"corrupted = {_example(session.question(second)[0].row.example)}")
+        lines.append(_example("corrupted", session.question(second)[0].row.example))
     method = state.choices.method
     ablation: dict[str, Any] = {"method": method}
     if method == CORRUPTED:
@@ -33,15 +33,15 @@ def calls(session: Session) -> str:
     if options:
         options |= {"keep": _Name("view.circuit")} if "keep" in options else {}
         options |= ablation | {"by": "answer_token"}
-        lines.append(_call("ablated = la.ablate", "model, example", options))
+        lines.append(_call("ablated = la.ablate", ["model", "example"], options))
     else:
-        lines.append(_call("lens = la.logit_lens", "model, example", {"by": "answer_token"}))
+        lines.append(_call("lens = la.logit_lens", ["model", "example"], {"by": "answer_token"}))
     cells = {"site": list(dict.fromkeys(p.kind for p in subject.parts)), "per_position": True}
     if state.patching:
         settings = cells | {"metric": state.patching.metric}
-        lines.append(_call("patched = la.patch", "model, example, corrupted", settings))
+        lines.append(_call("patched = la.patch", ["model", "example", "corrupted"], settings))
     elif state.ablating:
-        lines.append(_call("each = la.ablate", "model, example", cells | ablation))
+        lines.append(_call("each = la.ablate", ["model", "example"], cells | ablation))
     return "\n".join(lines)
 
 
@@ -49,9 +49,10 @@ class _Name(str):
     """Code, to be written without quotes."""
 
 
-def _example(example: Example, spans: Sequence[str] = ()) -> str:
+def _example(variable: str, example: Example, spans: Sequence[str] = ()) -> str:
     own = ", ".join(f"{_code(name)}: {example.spans[name]}" for name in spans)
-    return f"la.Example({_code(example.prompt)}, {_code(example.answer)}{own and f', {{{own}}}'})"
+    given = [_code(example.prompt), _code(example.answer), *([f"{{{own}}}"] if own else [])]
+    return _call(f"{variable} = la.Example", given, {})
 
 
 def _code(value: Any) -> str:
@@ -72,8 +73,8 @@ def _code(value: Any) -> str:
     return repr(value)
 
 
-def _call(start: str, data: str, options: dict[str, Any]) -> str:
-    given = [data, *(f"{name}={_code(value)}" for name, value in options.items())]
+def _call(start: str, data: Sequence[str], options: dict[str, Any]) -> str:
+    given = [*data, *(f"{name}={_code(value)}" for name, value in options.items())]
     if len(line := f"{start}({', '.join(given)})") <= 80:
         return line
     rows = [""]

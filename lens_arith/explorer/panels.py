@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -64,6 +64,7 @@ def _template(name: str) -> jinja2.Template:
     templates = jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, **options)
     templates.filters |= {
         "name": name_of,
+        "whole": lambda site: replace(site, positions=None),
         "visible": _visible,
         "shade": _shade,
         "picture": _picture,
@@ -82,6 +83,10 @@ class _Map:
     cut: set[Spot]
     """What is ablated because the circuit runs alone."""
     error: str
+
+    def strength(self, value: float) -> float:
+        """By its square root, or one strong part would leave all others too faint to see."""
+        return math.copysign(math.sqrt(abs(value) / self.scale), value)
 
 
 def _map(session: Session) -> _Map:

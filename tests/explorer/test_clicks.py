@@ -25,7 +25,7 @@ def view(pilot):
 
 def test_clicks_toggle_and_can_be_undone_or_reset(view):
     whole, one = ablate(view, "MLP 0"), ablate(view, "head 1.2", 8)
-    act(view, whole, one)
+    assert "MLP 0 and head 1.2 at = ablated: mean" in text(act(view, whole, one), ".la-verdict")
     both = [la.Site("mlp_out", 0), la.Site("head", 1, head=2, positions=8)]
     assert (view.components, view.answer != "35") == (both, True)
     act(view, ["reset"])
