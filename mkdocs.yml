@@ -6,6 +6,7 @@ watch: [README.md, lens_arith, notebooks]
 
 nav:
   - Start: index.md
+  - Tutorial: tutorial.md
   - transformerlens.md
   - Manual:
       - explorer.md
