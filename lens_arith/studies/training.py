@@ -123,7 +123,7 @@ def _report(run: ArithmeticRun, curve: pd.DataFrame) -> Report:
         commonest = result.per_example["answer"].value_counts(normalize=True).max()
         report.opening += [
             Finding(
-                f"It gets {result.table['value'][0]:.1%} of the {_SPLITS[split]} answers right.",
+                f"The model gets {result.table['value'][0]:.1%} of {_SPLITS[split]} answers right.",
                 f"Whole answers are right {listed(scores)}. Always giving the commonest answer "
                 f"would get {commonest:.1%}.",
                 accuracy[0] if accuracy else None,

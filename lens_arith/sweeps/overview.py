@@ -103,7 +103,7 @@ def write_report(store: Store, failures: Sequence[str] = ()) -> pd.DataFrame:
     notes += [f"Failed: {failure}" for failure in failures]
     write_text(
         store.folder / "report.html",
-        render(f"Sweep {store.folder.resolve().name}", [*notes, *findings], sections),
+        render(f"The sweep “{store.folder.resolve().name}”", [*notes, *findings], sections),
     )
     return (
         pd.DataFrame(finished, columns=["analysis"])

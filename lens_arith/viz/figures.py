@@ -209,7 +209,7 @@ def _map(
 
 def learning_curve(curve: pd.DataFrame) -> list[go.Figure]:
     loss = lines(curve, x=["examples"], value="loss", title="Training loss", unit="loss")
-    figures = [loss.update_yaxes(type="log")]
+    figures = [loss.update_yaxes(type="log", tickformat="~g")]
     if scored := [column for column in curve if column.startswith("accuracy")]:
         if len(scored) == 2 and curve[scored[0]].equals(curve[scored[1]]):  # A lone depth.
             scored = scored[:1]
@@ -230,7 +230,7 @@ def learning_curve(curve: pd.DataFrame) -> list[go.Figure]:
                 title=title,
                 unit="accuracy",
                 percent=True,
-            )
+            ).update_yaxes(range=[-0.03, 1.03])
         )
     return figures
 

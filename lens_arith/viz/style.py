@@ -23,6 +23,7 @@ DARK = {
     GREY: "#A0A6B0",
     "#0072B2": "#4AA8E8",
     "#D55E00": "#F0883E",
+    "#009E73": "#4ADEA8",
     "#56B4E9": "#B3E0FF",
     "#000000": "#FFFFFF",
     **dict(zip(DIVERGING, ["#FFB27A", "#B4571A", "#23272E", "#1F6AA5", "#9CD3FF"], strict=True)),

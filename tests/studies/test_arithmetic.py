@@ -15,7 +15,7 @@ def test_the_demo_draws_every_figure_offline(tmp_path, cli, browse):
     accuracy = la.load_result(tmp_path / "results" / "accuracy.json").table
     trained = accuracy[accuracy["depth"] < 3]
     overall = (trained["value"] * trained["n"]).sum() / trained["n"].sum()
-    assert out.startswith(f"It gets {overall:.1%} of whole answers right")
+    assert out.startswith(f"The model gets {overall:.1%} of whole answers right")
     pick, confirm = (
         la.load_result(tmp_path / "results" / f"heads_{s}_parenthesised.json")
         for s in ("pick", "confirm")

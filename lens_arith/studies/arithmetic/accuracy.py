@@ -31,13 +31,10 @@ def measure(study: Study) -> None:
         scale=intervals.RIGHT_OR_WRONG,
         n=intervals.effective_size(trained["prompt"]),
     )
-    claim = f"It gets {overall.value:.1%} of whole answers right"
+    claim = f"The model gets {overall.value:.1%} of whole answers right"
     if len(beyond := each[each["prompt"].isin(deep)]):
-        depth = beyond["depth"].min()
-        claim += (
-            f" with parentheses under {depth} deep, and {beyond['value'].mean():.1%} with "
-            "deeper ones"
-        )
+        depth, share = beyond["depth"].min(), beyond["value"].mean()
+        claim += f" below depth {depth}, and {share:.1%} from there on"
     if overall.value < _ABLE:
         study.metric = "log_prob"
         report.opening.append(
@@ -58,7 +55,7 @@ def measure(study: Study) -> None:
     ends = table.iloc[sorted({0, len(table) - 1})].to_dict("records")
     scores = listed([f"{quote(row)} at depth {row['depth']}" for row in ends])
     evidence = (
-        f"Accuracy is {scores}. Always "
+        f"Depth is how far the parentheses nest. Accuracy is {scores}. Always "
         f"giving the commonest answer would get {commonest.max():.1%} at most."
     )
     report.opening.append(Finding(f"{claim}.", evidence, captioned(figure, result), _TITLE))

@@ -158,8 +158,8 @@ def _route(table: pd.DataFrame) -> tuple[str, str]:
         else f"In every layer, a bracketed operand acts most {where}."
     )
     return claim, (
-        "The operand is changed, and the stream is patched back in one place. The best place "
-        f"restores {listed(steps)}. With no patch that is 0%, and the clean run is 100%."
+        "An operand is changed, and then the old activation is put back in one place. Of the "
+        f"preference for the old answer, that restores {listed(steps)}."
     )
 
 

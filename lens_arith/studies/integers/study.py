@@ -176,6 +176,8 @@ def _readable(probes: pd.DataFrame, name: str, heading: str) -> Finding:
         evidence += (
             f" For {listed(doubted)}, the probe beats chance, but not clearly both of those."
         )
+    if others := len(table) - len(asked):
+        evidence += f" The figure has {others} more properties, which this claim leaves aside."
     figure = ranking(
         table.reset_index(),
         y=["property"],
@@ -215,7 +217,7 @@ def _completion(report: Report, name: str, table: pd.DataFrame) -> None:
         f"Given ten terms of {best['n']:,.0f} held-out sequences, all the evidence together gets "
         f"the next one {quote(best)} of the time, and suffix lookup {quote(rows.loc[BASELINE])}: "
         f"a gain of {quote(best, 'gain', 'points')}."
-    )
+    ) + " The vectors play no part in this." * ("model" not in rows.index)
     figure = ranking(
         table.sort_values("value", ascending=False),
         y=["evidence"],

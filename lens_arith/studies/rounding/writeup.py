@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lens_arith.core.figure import CONTROLS
-from lens_arith.studies.report import Report, quote
+from lens_arith.studies.report import Report, listed, quote
 from lens_arith.studies.rounding.design import Design
 from lens_arith.viz.charts import heatmap, lines
 from lens_arith.viz.figures import facts
@@ -148,13 +148,14 @@ def _encodings(report: Report, encodings: pd.DataFrame) -> None:
     first = encodings["model"].iloc[0]
     own = encodings[(encodings["model"] == first) & (encodings["set"] == _DIGITS)]
     best = own.sort_values("value", ascending=False, kind="stable").drop_duplicates("property")
-    good = (best["low"] > _READABLE).sum()
+    good = best.loc[best["low"] > _READABLE, "property"].tolist()
     scores = [
         f"{row['property']} has {row['metric']} {quote(row, style='.2f')} at layer {row['layer']}, "
         f"against {row['control']:.2f} with shuffled labels"
         for row in best.iloc[[0, -1]].to_dict("records")
     ]
-    claim = f"{good or 'None'} of the number's {len(best)} properties can be read well in {first}."
+    which = listed(good) if 0 < len(good) <= 3 else f"{len(good) or 'none'}"
+    claim = f"Of {len(best)} properties of the number, {which} can be read well in {first}."
     evidence = (
         f"That means an accuracy or R² clearly above {_READABLE} at some layer, on {_DIGITS}. At "
         f"the top, {scores[0]}. At the bottom, {scores[1]}."
