@@ -18,7 +18,7 @@ def hash_tensors(named: Sequence[tuple[str, Tensor]]) -> str:
     found = xxhash.xxh3_128()
     for name, tensor in named:
         found.update(_label(name, tensor).encode())
-        found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return found.hexdigest()
 
 

@@ -258,7 +258,8 @@ def wrap(
         adapter = _adapt(model, tokenizer, row, format, reference)
         if startless:
             adapter.codec.opening = []
-        vars(adapter)["_unwrapped"] = given  # Not as a submodule: its weights would be there twice.
+        # Not as a submodule: its weights would be there twice.
+        object.__setattr__(adapter, "_unwrapped", given)
         return adapter
     if family is not None:
         raise InputError("family= is for transformers models.")

@@ -115,7 +115,10 @@ def test_gpt2s_habits_equal_transformerlens():
     )
     texts = [TEXT, SHORT]
     assert torch.equal(model.to_tokens(texts), oracle.to_tokens(texts))
-    close(model(texts, return_type="loss"), oracle(texts, return_type="loss"))
+    # Unless it is given a mask, TransformerLens scores padding on the right too.
+    mask = oracle.to_tokens(texts) != oracle.tokenizer.pad_token_id
+    mask[:, 0] = True
+    close(model(texts, return_type="loss"), oracle(texts, "loss", attention_mask=mask.long()))
     assert torch.equal(model.W_U, oracle.W_U)
     caches = [own.run_with_cache(TEXT)[1] for own in (model, oracle)]
     for method, options in [

@@ -111,7 +111,9 @@ def test_a_bridge_is_analysed_as_the_model_in_it(name, tmp_path):
     for call in "ablate", "attribute_edges":
         expected = numbers(call, zoo.small(name))
         np.testing.assert_allclose(numbers(call, wrap(bridge)), expected, atol=1e-4)
-    assert numbers("evaluate", bridge) == pytest.approx(numbers("evaluate", zoo.small(name)))
+    bos = "<BOS>" if bridge.cfg.default_prepend_bos else None
+    plain = la.wrap(zoo.raw(name), vocab=zoo.VOCAB, bos=bos)
+    assert numbers("evaluate", bridge) == pytest.approx(numbers("evaluate", plain))
     assert torch.equal(bridge(tokens), before) and la.unwrap(wrap(bridge)) is bridge
 
 

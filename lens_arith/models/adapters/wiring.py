@@ -102,7 +102,7 @@ class Wiring:
         if own.kind == "attention":
             self._attention(layer, block, points.attn)
         else:
-            mix = {"mamba": mamba.mix, "mamba2": mamba.mix2, "delta": delta.mix}[own.kind]
+            mix: Any = {"mamba": mamba.mix, "mamba2": mamba.mix2, "delta": delta.mix}[own.kind]
             mixer = part(own.mixer)
             self.loan.replace(mixer, "forward", partial(mix, mixer, points.mixer, layer, self.call))
         if point := hooked("head"):
