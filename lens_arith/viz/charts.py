@@ -175,7 +175,8 @@ def heatmap(
         figure.add_trace(trace, **place)
         if "position" in x and len(xs) <= 40:
             figure.update_xaxes(_token_ticks(list(xs), len(xs) * min(len(panels), 3)), **place)
-    scale = {"colorscale": DIVERGING, "cmid": 0} if diverging else {"colorscale": SEQUENTIAL}
+    scale: dict[str, Any] = {"colorscale": DIVERGING if diverging else SEQUENTIAL}
+    scale |= {"cmid": 0} if diverging else {}
     low, high = wording.bounds(value)
     if diverging and not limits and low in table:
         # On its own range, a map of noise would look like a map of findings.
@@ -238,7 +239,7 @@ def lines(
 
     for panel, place in panels:
         for name, rows in panel.groupby(labels(panel, series, named=True), sort=False):
-            style = {
+            style: dict[str, Any] = {
                 "mode": "lines+markers" if joined else "markers",
                 "line": {"color": colours[names.index(name)]},
                 "marker": {"size": 6 if joined else 8},
@@ -273,12 +274,13 @@ def lines(
     return finish(figure.update_layout(legend=_LEGEND), title, 60 + 300 * down + 40 * has_legend)
 
 
-def log_axis(figure: go.Figure, values: pd.Series) -> go.Figure:
-    ticks = [m * 10**power for power in range(-3, 10) for m in (1, 2, 5)]
+def log_axis(figure: go.Figure, values: pd.Series, axis: str = "x") -> go.Figure:
+    ticks = [m * 10**power for power in range(-9, 10) for m in (1, 2, 5)]
     shown = [tick for tick in ticks if values[values > 0].min() <= tick <= values.max()]
     if len(shown) > 9:
         shown = [tick for tick in shown if f"{tick:e}".startswith("1")]
-    return figure.update_xaxes(type="log", tickvals=shown if len(shown) > 1 else None)
+    update = figure.update_xaxes if axis == "x" else figure.update_yaxes
+    return update(type="log", tickvals=shown if len(shown) > 1 else None)
 
 
 def ranking(

@@ -130,7 +130,8 @@ def _chart(table: pd.DataFrame, keys: list[str], figure: Figure, percent: bool) 
     if not keys:
         return _alone(table, figure, references, shared)
     shared["value"] = figure.value
-    beside = {"references": references, "legend": figure.references.get(figure.value, "")}
+    legend = figure.references.get(figure.value, "")
+    beside: dict[str, Any] = {"references": references, "legend": legend}
     if figure.value == "effect" and "baseline" in table:  # References are levels, as `value` is.
         own = [column for name in references for column in (name, *wording.bounds(name))]
         table = table.assign(**{c: table[c] - table["baseline"] for c in own if c in table})
@@ -209,7 +210,7 @@ def _map(
 
 def learning_curve(curve: pd.DataFrame) -> list[go.Figure]:
     loss = lines(curve, x=["examples"], value="loss", title="Training loss", unit="loss")
-    figures = [loss.update_yaxes(type="log", tickformat="~g")]
+    figures = [log_axis(loss, curve["loss"], "y").update_yaxes(tickformat="~g")]
     if scored := [column for column in curve if column.startswith("accuracy")]:
         if len(scored) == 2 and curve[scored[0]].equals(curve[scored[1]]):  # A lone depth.
             scored = scored[:1]
