@@ -1,6 +1,7 @@
 """Which few parts, at which tokens, are enough for one template?"""
 
 import warnings
+from typing import Any
 
 from lens_arith.analysis.behaviour.evaluation import evaluate
 from lens_arith.analysis.circuits import find_circuit
@@ -36,8 +37,8 @@ def search(study: Study) -> None:
     if right["value"] < _ABLE:
         return _not_run(study, f"the model gets only {quote(right)} of these right")
     steps = _MOST_STEPS * count // _MOST_EXAMPLES
-    effort = {"steps": steps, "repeats": 1, "draws": 2, "seed": study.seed}
-    by_token = {"per_position": True, "method": "position_mean"}
+    effort: dict[str, Any] = {"steps": steps, "repeats": 1, "draws": 2, "seed": study.seed}
+    by_token: dict[str, Any] = {"per_position": True, "method": "position_mean"}
     result = study.report.results["circuit"] = find_circuit(
         study.model, train, test, search="mask", share=_SHARE, **by_token, **effort
     )
