@@ -25,7 +25,7 @@ class Completions(list[tuple[int, float]]):
     Example:
         >>> from lens_arith.cli.main import main as lens_arith
         >>> status = lens_arith(["embed", "--out", "runs/lsa"])  # doctest: +ELLIPSIS
-        The corpus is ...
+        The sequences are from ...
         >>> la.load_embeddings("runs/lsa").complete([1000, 1007, 1014, 1021], k=1).evidence
         ['recurrence']
     """

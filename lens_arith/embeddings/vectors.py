@@ -85,7 +85,7 @@ class Embeddings:
     Example:
         >>> from lens_arith.cli.main import main as lens_arith
         >>> status = lens_arith(["embed", "--out", "runs/lsa"])  # doctest: +ELLIPSIS
-        The corpus is ...
+        The sequences are from ...
         >>> vectors = la.load_embeddings("runs/lsa")
         >>> 7 in vectors, vectors[7].shape
         (True, (100,))
@@ -162,7 +162,7 @@ class Embeddings:
         Example:
             >>> from lens_arith.cli.main import main as lens_arith
             >>> status = lens_arith(["embed", "--out", "runs/lsa"])  # doctest: +ELLIPSIS
-            The corpus is ...
+            The sequences are from ...
             >>> nearest = la.load_embeddings("runs/lsa").neighbours([64, 128, 256], k=2)
             >>> sorted(integer for integer, cosine in nearest)
             [4096, 16384]
@@ -185,7 +185,7 @@ class Embeddings:
         Example:
             >>> from lens_arith.cli.main import main as lens_arith
             >>> status = lens_arith(["embed", "--out", "runs/lsa"])  # doctest: +ELLIPSIS
-            The corpus is ...
+            The sequences are from ...
             >>> la.load_embeddings("runs/lsa").analogy(2, 4, 3, options=[5, 6, 9])
             9
         """
@@ -210,7 +210,7 @@ class Embeddings:
         Example:
             >>> from lens_arith.cli.main import main as lens_arith
             >>> status = lens_arith(["embed", "--out", "runs/lsa"])  # doctest: +ELLIPSIS
-            The corpus is ...
+            The sequences are from ...
             >>> guesses = la.load_embeddings("runs/lsa").complete([1, 1, 2, 3, 5, 8], k=1)
             >>> [integer for integer, score in guesses]
             [13]
@@ -232,7 +232,7 @@ class Embeddings:
         Example:
             >>> from lens_arith.cli.main import main as lens_arith
             >>> status = lens_arith(["embed", "--out", "runs/lsa"])  # doctest: +ELLIPSIS
-            The corpus is ...
+            The sequences are from ...
             >>> la.load_embeddings("runs/lsa").save_word2vec("vectors.txt")
         """
         path = checked_path("path", path)
@@ -309,7 +309,7 @@ def load_embeddings(path: PathLike) -> Embeddings:
     Example:
         >>> from lens_arith.cli.main import main as lens_arith
         >>> status = lens_arith(["embed", "--out", "runs/lsa"])  # doctest: +ELLIPSIS
-        The corpus is ...
+        The sequences are from ...
         >>> la.load_embeddings("runs/lsa").about["settings"]["method"]
         'lsa'
     """
