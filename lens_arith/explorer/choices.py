@@ -29,7 +29,8 @@ class Choices:
         if token is None:
             own = set() if None in own else {None}
         else:
-            own = (set(range(length)) if None in own else own) ^ {token}
+            own = set(range(length)) if None in own else own
+            own ^= {token}
         return replace(self, ablated=frozenset(others | {(part, at) for at in own}))
 
     def within(self, length: int) -> "Choices":

@@ -57,7 +57,11 @@ class NeuronStudy(SlowWork):
         yield 0.7
         fewest, most = _RULE_PROMPTS
         some = self.examples[: max(fewest, min(most, 5 * size))]
-        where = {"layers": self.layer, "neurons": self.neurons, "positions": self.position}
+        where: dict[str, Any] = {
+            "layers": self.layer,
+            "neurons": self.neurons,
+            "positions": self.position,
+        }
         found = neuron_rules(model, some, **where).table.set_index("neuron")
         self.ruled, self.rules = len(some), found.to_dict("index")
 
