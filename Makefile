@@ -23,7 +23,7 @@ findings: install
 	$(BIN)/python scripts/findings.py runs/findings docs/figures
 	$(BIN)/python scripts/pilot_diagram.py docs/figures/circuit.png
 
-# An estimated hour on one core.
+# One to three hours on one core.
 sizes: install
 	for seed in 1 2 3; do for size in small medium large; do \
 	  $(BIN)/lens-arith train --config size-$$size --seed $$seed \
