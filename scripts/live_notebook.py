@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from playwright.sync_api import Locator, Page, sync_playwright
@@ -19,6 +19,7 @@ from playwright.sync_api import Locator, Page, sync_playwright
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 NAME = "explorer.ipynb"
 _SECONDS = 180
+_SECONDS_TO_STOP = 15
 _OPTIONS = {
     "ServerApp.ip": "127.0.0.1",
     "ServerApp.port": 0,
@@ -124,6 +125,10 @@ def _server(folder: Path) -> Iterator[dict[str, str]]:
             yield json.loads(next(home.glob("jpserver-*.json")).read_text())
         finally:
             server.terminate()
+            # JupyterLab sometimes never finishes shutting down. Its kernels exit when it is gone.
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(_SECONDS_TO_STOP)
+            server.kill()
 
 
 @contextmanager
