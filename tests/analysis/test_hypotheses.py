@@ -103,8 +103,7 @@ def test_swapping_the_embedding_writes_what_the_other_prompt_does(name, monkeypa
     prompts = [
         source[0] + base[1:] for base, source in zip(rows["prompt"], rows["source"], strict=True)
     ]
-    ours = [model.codec.decode(ids) for ids in seen[0]]
-    ours = [text.removesuffix("<EOS>") for text in ours] if name == "native" else ours
+    ours = [model.codec.decode(ids).removesuffix("<EOS>") for ids in seen[0]]
     if name == "dream":  # It fills its masks in one pass.
         tokens = torch.cat([model.to_tokens(prompts), torch.full((len(prompts), 2), 3)], 1)
         assert seen[0] == model(tokens)[:, -3:-1].argmax(-1).tolist()

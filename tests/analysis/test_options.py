@@ -93,6 +93,8 @@ def test_what_an_option_cannot_mean_is_refused_by_name(analysis):
         for value in WRONG_BY_OPTION[option]:
             if analysis == "grid" and value is HEAD:  # Its site is one component.
                 continue
+            if (analysis, option) == ("interchange", "steps") and str(value) == "-1":
+                continue  # Only a rank gives it a use.
             with pytest.raises(la.InputError, match=option):
                 run(analysis, **{option: value})
 

@@ -156,13 +156,14 @@ from pathlib import Path
 import lens_arith as la
 from lens_arith.analysis import analysis
 from lens_arith.engine.passes import Passes
+from lens_arith.sweeps import worker
 
 @analysis()
 def held_up(model, examples):
     from unittest import mock
     with mock.patch.object(Passes, "edited", autospec=True, side_effect=Passes.edited) as edited:
-        time.sleep(1.1)
-        result = la.ablate(model, examples, method="zero", metric="log_prob")
+        with mock.patch.object(worker, "FLUSH_SECONDS", 0):
+            result = la.ablate(model, examples, method="zero", metric="log_prob")
     with Path("passes").open("a") as file:
         print(edited.call_count, os.environ["OMP_NUM_THREADS"], file=file)
     while Path("hold").exists():
@@ -179,7 +180,8 @@ def test_slurm_replaces_a_worker_whose_time_ends_and_goes_on_with_its_work(slurm
 
     def end_the_first_job():
         for _ in range(12000):
-            if Path("passes").exists() and any(Path("out").glob("pieces/*/*.npz")):
+            # The first piece is only the size of a pass.
+            if Path("passes").exists() and len([*Path("out").glob("pieces/*/*.npz")]) > 2:
                 for own in psutil.Process(), *psutil.Process(slurm.ids()[0]).children(True):
                     listening.extend(c.laddr.ip for c in own.net_connections("tcp"))
                 os.killpg(slurm.ids()[0], 9)

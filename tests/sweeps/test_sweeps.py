@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -112,6 +113,12 @@ def test_analyses_of_many_stages_resume_to_their_own_tables(sweep, tmp_path, pil
         pd.testing.assert_frame_equal(rows.astype(own.dtypes), own, atol=1e-6)
 
 
+def kept_scores(out):
+    """The stored pieces that hold scores. A job first stores the size of its passes."""
+    pieces = worker.unpack([path.read_bytes() for path in out.glob("pieces/*/*.npz")])
+    return [piece["values"] for piece in pieces.values() if "values" in piece]
+
+
 def test_sigkill_loses_no_finished_work(sweep, tmp_path, passes):
     sweep["data"]["mixed"]["n"] = 160
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep))
@@ -119,20 +126,21 @@ def test_sigkill_loses_no_finished_work(sweep, tmp_path, passes):
     with subprocess.Popen(
         [sys.executable, "-m", "lens_arith", "sweep", tmp_path / "s.yaml", "--out", out]
     ) as process:
-        while process.poll() is None and not (
-            [*out.glob("jobs/*.json")] and [*out.glob("pieces/*/*.npz")]
-        ):
+        while process.poll() is None:
+            with suppress(FileNotFoundError):  # A job that ends clears its pieces away.
+                if [*out.glob("jobs/*.json")] and kept_scores(out):
+                    break
             time.sleep(0.01)
         process.kill()
     (finished,) = out.glob("jobs/*.json")
     written = finished.stat().st_mtime_ns
-    kept = worker.unpack([path.read_bytes() for path in out.glob("pieces/*/*.npz")])
+    kept = kept_scores(out)
     resumed = la.run_sweep(tmp_path / "s.yaml", out)
     after_kill = len(passes)
     pd.testing.assert_frame_equal(
         resumed, la.run_sweep(sweep, tmp_path / "whole"), check_exact=True
     )
-    stored_passes = sum(len(piece["values"]) <= 12 for piece in kept.values())
+    stored_passes = sum(len(values) <= 12 for values in kept)
     assert after_kill == len(passes) - after_kill - stored_passes and stored_passes > 0
     assert finished.stat().st_mtime_ns == written
 
