@@ -271,3 +271,24 @@ def planted_pair():
         attn.W_O[head, :, write : write + 10] += torch.eye(10)
     model.W_U[26:36, :10] += 10 * torch.eye(10)
     return la.wrap(model, vocab=[*"0123456789", "+", "="])
+
+
+def with_state_edited(model, tokens, cache_name):
+    """Fill layer 2's state with 3 at position 4, by our hook and in transformers' own cache.
+
+    Gives our logits and last state, then those of transformers when it is fed a token at a time.
+    """
+    cache, steps, name = None, [], "blocks.2.mixer.hook_ssm_state"
+    for at in range(tokens.shape[1]):
+        out = la.unwrap(model)(tokens[:, at : at + 1], **{cache_name: cache}, use_cache=True)
+        cache = getattr(out, cache_name)
+        steps.append(out.logits)
+        if at == 4:
+            cache.get_recurrent_state(2, state_idx=0).fill_(3.0)
+
+    def edit(state, hook):
+        state[:, 4] = 3.0
+
+    with model.hooks([(name, edit)]):
+        edited, seen = model.run_with_cache(tokens)
+    return edited, seen[name][:, -1], torch.cat(steps, 1), cache.get_recurrent_state(2, state_idx=0)

@@ -94,7 +94,7 @@ def _absent(value: Any) -> bool:
     return not isinstance(value, list | tuple) and (pd.isna(value) or value == "")
 
 
-def _many(value: Any) -> list[Any]:
+def many(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -127,7 +127,7 @@ def components(sites: Sequence[Row], most: int = 3) -> str:
     """`Site`s as the provenance has them: by name if they are few, and else by their number."""
     places: dict[str, list[Any]] = {}
     for site in sites:
-        places.setdefault(component(site), []).extend(_many(site.get("positions")))
+        places.setdefault(component(site), []).extend(many(site.get("positions")))
     if not 0 < len(places) <= most:
         return f"{len(places)} components" + " at some positions" * any(places.values())
     return listed([f"{name} {at_positions({}, own)}".strip() for name, own in places.items()])
@@ -198,7 +198,7 @@ def position_phrase(provenance: Row, position: Any) -> str:
 
 def at_positions(provenance: Row, positions: Any) -> str:
     """Such as "at “a” and the last token (“=”)", from a call's `positions`. None gives nothing."""
-    if len(own := _many(positions)) > _MOST_POSITIONS:
+    if len(own := many(positions)) > _MOST_POSITIONS:
         return f"at {len(own)} positions"
     return f"at {listed([position_phrase(provenance, p) for p in own])}" if own else ""
 

@@ -85,8 +85,8 @@ class Runner(ABC):
         self.d_model: int = model.cfg.d_model
         self.d_vocab: int = model.cfg.d_vocab_out
         self.causal = model.cfg.attention_dir == "causal"
-        self.loan, self._modules, self._inferring = loan_of(model), list(model.modules()), False
-        self._packed: Packed | None = None
+        self.loan, self._modules = loan_of(model), list(model.modules())
+        self._packed: Packed | None = None  # Set for as long as `inference` lasts.
         weights = dict(model.named_parameters())
         if absent := next((name for name, own in weights.items() if own.is_meta), None):
             raise InputError(
@@ -216,13 +216,12 @@ class Runner(ABC):
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No gradients, and no dropout in each pass. Between passes the model is as it was."""
-        before = self._inferring, self._packed
-        self._inferring, self._packed = True, self._packed or Packed(self._modules)
+        before, self._packed = self._packed, self._packed or Packed(self._modules)
         try:
             with torch.no_grad():
                 yield
         finally:
-            self._inferring, self._packed = before
+            self._packed = before
 
     def check_gradients(self) -> None:
         if self._for_inference and torch.is_grad_enabled():
@@ -235,7 +234,7 @@ class Runner(ABC):
         self.check_gradients()
         if self._deferred:
             self.loan.run_eagerly(self._modules)
-        if self._inferring:
+        if self._packed:
             self.loan.stop_dropout(self._modules)
         if self._packed and self.plain:
             fuse(self.loan, self._modules)

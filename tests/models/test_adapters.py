@@ -70,29 +70,12 @@ def test_gpt2_activations_match_transformerlens():
 def test_editing_the_state_matches_a_step_by_step_recurrence(name):
     """The reference is transformers' own, fed a token at a time, with its cache edited."""
     model = zoo.small(name)
-    tokens, cache, steps = model.to_tokens("3+4=7, 5+1="), None, []
-    for at in range(tokens.shape[1]):
-        out = la.unwrap(model)(tokens[:, at : at + 1], cache_params=cache, use_cache=True)
-        cache = out.cache_params
-        steps.append(out.logits)
-        if at == 4:
-            cache.get_recurrent_state(2, state_idx=0).fill_(3.0)
-
-    def edit(state, hook):
-        state[:, 4] = 3.0
-
-    with model.hooks([("blocks.2.mixer.hook_ssm_state", edit)]):
-        edited, seen = model.run_with_cache(tokens)
-    later = [
-        at for at in range(tokens.shape[1]) if at != 4
-    ]  # We also read position 4 from its new state.
-    torch.testing.assert_close(
-        edited[:, later], torch.cat(steps, 1)[:, later], atol=1e-4, rtol=1e-4
-    )
-    last = seen["blocks.2.mixer.hook_ssm_state"][:, -1]
-    torch.testing.assert_close(
-        last, cache.get_recurrent_state(2, state_idx=0), atol=1e-4, rtol=1e-4
-    )
+    tokens = model.to_tokens("3+4=7, 5+1=")
+    edited, last, stepped, state = zoo.with_state_edited(model, tokens, "cache_params")
+    # We also read position 4 from its new state.
+    later = [at for at in range(tokens.shape[1]) if at != 4]
+    torch.testing.assert_close(edited[:, later], stepped[:, later], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(last, state, atol=1e-4, rtol=1e-4)
     assert (edited - model(tokens))[:, 5].abs().max() > 1e-2
 
 

@@ -77,23 +77,10 @@ def test_layers_differ_in_their_number_of_heads():
 
 
 def test_a_delta_nets_state_is_transformers_own_and_an_edit_carries_forward():
-    model, name = zoo.small("qwen3_5_text"), "blocks.2.mixer.hook_ssm_state"
-    tokens, past, steps = model.to_tokens(TEXT), None, []
-    for at in range(tokens.shape[1]):
-        out = la.unwrap(model)(tokens[:, at : at + 1], past_key_values=past, use_cache=True)
-        past = out.past_key_values
-        steps.append(out.logits)
-        if at == 4:
-            past.get_recurrent_state(2, state_idx=0).fill_(3.0)
-
-    def edit(state, hook):
-        state[:, 4] = 3.0
-
-    with model.hooks([(name, edit)]):
-        edited, seen = model.run_with_cache(tokens)
+    model = zoo.small("qwen3_5_text")
+    tokens = model.to_tokens(TEXT)
+    edited, last, stepped, state = zoo.with_state_edited(model, tokens, "past_key_values")
     near = {"atol": 1e-4, "rtol": 1e-4}
-    torch.testing.assert_close(edited[:, 5:], torch.cat(steps, 1)[:, 5:], **near)
-    torch.testing.assert_close(
-        seen[name][:, -1].mT, past.get_recurrent_state(2, state_idx=0), **near
-    )
+    torch.testing.assert_close(edited[:, 5:], stepped[:, 5:], **near)
+    torch.testing.assert_close(last.mT, state, **near)
     assert (edited - model(tokens))[:, 5].abs().max() > 1e-2

@@ -10,16 +10,14 @@ from lens_arith.core.figure import Figure
 from lens_arith.core.registry import analysis
 from lens_arith.core.results import Result
 from lens_arith.core.summaries import Phrases
-from lens_arith.core.wording import capital, listed
+from lens_arith.core.wording import capital, listed, many
 from lens_arith.engine.experiment import Experiment
 from lens_arith.engine.labels import By
 from lens_arith.engine.metrics import Measure, scale_of
 
 
 def _title(settings: Mapping[str, Any]) -> str:
-    by = settings.get("by")
-    by = by if isinstance(by, list) else [] if by is None else [by]
-    names = listed([str(label).replace("_", " ") for label in by])
+    names = listed([str(label).replace("_", " ") for label in many(settings.get("by"))])
     return capital(settings["metric"]) + (f" by {names}" if names else "")
 
 
