@@ -176,14 +176,16 @@ def test_slurm_replaces_a_worker_whose_time_ends_and_goes_on_with_its_work(slurm
     slurm.accept()
     Path("stages.py").write_text(STAGES)
     Path("hold").touch()
-    listening = []
+    sockets = []
+    # Tests that download a model leave their connections to the hub open in this process.
+    earlier = {c.laddr for c in psutil.Process().net_connections("tcp") if c.raddr}
 
     def end_the_first_job():
         for _ in range(12000):
             # The first piece is only the size of a pass.
             if Path("passes").exists() and len([*Path("out").glob("pieces/*/*.npz")]) > 2:
                 for own in psutil.Process(), *psutil.Process(slurm.ids()[0]).children(True):
-                    listening.extend(c.laddr.ip for c in own.net_connections("tcp"))
+                    sockets.extend(own.net_connections("tcp"))
                 os.killpg(slurm.ids()[0], 9)
                 return Path("hold").unlink()
             time.sleep(0.05)
@@ -193,7 +195,9 @@ def test_slurm_replaces_a_worker_whose_time_ends_and_goes_on_with_its_work(slurm
     assert slurm.sweep({"analysis": "held_up"}, 2, *flags) == 0
     (first, threads), (second, _) = map(str.split, Path("passes").read_text().splitlines())
     assert int(second) < int(first) and threads == "2"
-    assert len(slurm.ids()) == 2 and set(listening) == {"127.0.0.1"}
+    assert len(slurm.ids()) == 2
+    sockets = [c for c in sockets if not (c.raddr and c.laddr in earlier)]
+    assert sockets and [c for c in sockets if c.laddr.ip != "127.0.0.1"] == []
     script = next(slurm.folder.glob("job-????")).read_text()
     for option in "-p gpus", "--gres=gpu:1", "--cpus-per-task=2", "--mem=30G", "-t 02:00:00":
         assert f"#SBATCH {option}\n" in script
