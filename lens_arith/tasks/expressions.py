@@ -120,6 +120,24 @@ def parse(text: str) -> Expression:
     return Expression(text, total(stack[0]), depth, operands, operators, brackets)
 
 
+def value_of(template: str, operands: list[int]) -> Number:
+    """`parse`'s value, many times sooner, for a generator's `{}`, `+ - *` and parentheses."""
+    total, term, outer, numbers = 0, 1, [], iter(operands)
+    for char in template:
+        if char == "{":
+            term *= next(numbers)
+        elif char in "+-":
+            total, term = total + term, 1 if char == "+" else -1
+        elif char == "(":
+            outer.append((total, term))
+            total, term = 0, 1
+        elif char == ")":
+            inside, (total, term) = total + term, outer.pop()
+            term *= inside
+    value = total + term
+    return value if abs(value) < _TOO_LARGE else parse(template.format(*operands)).value
+
+
 def without_parentheses(text: str) -> str:
     return text.replace("(", "").replace(")", "")
 

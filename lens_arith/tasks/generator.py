@@ -9,7 +9,7 @@ import pydantic
 from lens_arith.core.errors import InputError
 from lens_arith.core.examples import Example
 from lens_arith.tasks.base import Task
-from lens_arith.tasks.expressions import MAX_DEPTH, parse, to_example
+from lens_arith.tasks.expressions import MAX_DEPTH, parse, to_example, value_of
 
 _TRIES = 20_000
 
@@ -81,14 +81,14 @@ class Expressions(Task):
             # The shape is kept through rejections, so that they do not skew the mix.
             if attempt % 1000 == 0:
                 n, depth, redundant = rng.choices(shapes, cum_weights=weights)[0]
-            operators = rng.choices(self.operators, k=n - 1)
-            template = bracketed(["{}"] * n, operators, draw_brackets(n, depth, redundant, rng))
-            if _shape_of(template) != (depth, redundant):
+            operators = "".join(rng.choices(self.operators, k=n - 1))
+            template, shape = _template(operators, *draw_brackets(n, depth, redundant, rng))
+            if shape != (depth, redundant):
                 continue
-            text = template.format(*(rng.randint(low, high) for _ in range(n)))
-            value = parse(text).value
+            operands = [low + rng.randrange(high - low + 1) for _ in range(n)]
+            value = value_of(template, operands)
             if self.answers is None or self.answers[0] <= value <= self.answers[1]:
-                return text, str(value)
+                return template.format(*operands), str(value)
         raise InputError(f"No expression fits these settings in {_TRIES:,} tries: {self}.")
 
     def example(self, problem: str) -> Example:
@@ -142,13 +142,14 @@ def draw_brackets(n: int, depth: int, redundant: bool, rng: random.Random) -> li
     first, size = 0, n
     for level in range(depth):
         # Only a redundant pair can enclose all that its parent does.
-        inner = rng.randint(2, size) if redundant else rng.randint(1 + depth - level, size - 1)
-        first, size = first + rng.randint(0, size - inner), inner
+        least, most = (2, size) if redundant else (1 + depth - level, size - 1)
+        inner = least + rng.randrange(most - least + 1)
+        first, size = first + rng.randrange(size - inner + 1), inner
         pairs.append((first, first + size - 1))
     if pairs and n > 3:
         a, b = sorted(rng.sample(range(n), 2))
-        if all(b < lo or hi < a or (lo <= a and b <= hi) for lo, hi in pairs[:-1]) and (
-            b < pairs[-1][0] or pairs[-1][1] < a
+        if (b < first or first + size <= a) and all(
+            b < lo or hi < a or (lo <= a and b <= hi) for lo, hi in pairs[:-1]
         ):
             pairs.append((a, b))
     return pairs
@@ -163,6 +164,8 @@ def bracketed(operands: list[str], operators: list[str], pairs: list[tuple[int, 
 
 
 @lru_cache(maxsize=1 << 15)
-def _shape_of(template: str) -> tuple[int, bool]:
+def _template(operators: str, *pairs: tuple[int, int]) -> tuple[str, tuple[int, bool]]:
+    """The text with `{}` for each operand, with its depth and whether a pair is redundant."""
+    template = bracketed(["{}"] * (len(operators) + 1), [*operators], [*pairs])
     expression = parse(template.replace("{}", "1"))
-    return expression.depth, expression.redundant
+    return template, (expression.depth, expression.redundant)

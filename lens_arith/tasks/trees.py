@@ -9,7 +9,7 @@ from typing import Self
 import pydantic
 
 from lens_arith.core.errors import InputError
-from lens_arith.tasks.expressions import parse
+from lens_arith.tasks.expressions import parse, value_of
 from lens_arith.tasks.generator import Expressions
 
 _MAX_OPERANDS, _MAX_DEPTH = 6, 3
@@ -40,10 +40,10 @@ class Trees(Expressions):
                 continue
             template = rng.choice(rng.choice(trees))
             for _ in range(_TRIES):
-                text = template.format(*rng.choices(values, k=n))
-                value = parse(text).value
+                operands = rng.choices(values, k=n)
+                value = value_of(template, operands)
                 if self.answers is None or self.answers[0] <= value <= self.answers[1]:
-                    return text, str(value)
+                    return template.format(*operands), str(value)
         raise InputError(f"No expression fits these settings: {self}.")
 
     def size(self) -> int:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import einops
 import numpy as np
 import torch
 from jaxtyping import Float
@@ -15,25 +14,26 @@ from lens_arith.training.config import Optimizer
 
 def orthogonalise(update: Float[Tensor, "matrix rows cols"]) -> Float[Tensor, "matrix rows cols"]:
     """Push all singular values towards 1 by five Newton-Schulz steps (Jordan et al. 2024)."""
-    if update.shape[1] > update.shape[2]:
+    # Matrices are kept tall, since a batch of `x.mT @ x` is twice as quick as one of `x @ x.mT`.
+    if update.shape[1] < update.shape[2]:
         return orthogonalise(update.mT).mT
     x = update / (update.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    if x.shape[2] < 2 * x.shape[1] or x.dtype != torch.float32:
+    if x.shape[1] < 2 * x.shape[2] or x.dtype != torch.float32:
         for _ in range(5):
-            x = _factor(x @ x.mT) @ x
+            x = x @ _factor(x.mT @ x)
         return x
-    # For a wide matrix it is cheaper to take the steps on its small Gram matrix. That squares
+    # For a long matrix it is cheaper to take the steps on its small Gram matrix. That squares
     # the condition number, which only fp32 can afford.
-    gram = x @ x.mT
+    gram = x.mT @ x
     product = factor = _factor(gram)
     for _ in range(4):
         gram = factor @ gram @ factor
         factor = _factor(gram)
-        product = factor @ product
-    return product @ x
+        product = product @ factor
+    return x @ product
 
 
-def _factor(gram: Float[Tensor, "matrix rows rows"]) -> Float[Tensor, "matrix rows rows"]:
+def _factor(gram: Float[Tensor, "matrix cols cols"]) -> Float[Tensor, "matrix cols cols"]:
     factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
     factor.diagonal(dim1=1, dim2=2).add_(3.4445)
     return factor
@@ -57,22 +57,30 @@ class Muon(torch.optim.Optimizer):
         (group,) = self.param_groups
         alike = defaultdict(list)
         for weight in group["params"]:
-            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-            velocity.mul_(group["momentum"]).add_(weight.grad)
-            alike[weight.shape].append((weight, weight.grad.add(velocity, alpha=group["momentum"])))
-        for shape, members in alike.items():
-            updates = torch.stack([update for _, update in members]).to(self.dtype)
-            if len(shape) == 2:
-                updates = orthogonalise(updates)
-            else:
-                # The heads of a layer form one matrix, joined along their narrow side.
-                flat = "w a (head b)" if shape[1] >= shape[2] else "w (head a) b"
-                joined = orthogonalise(einops.rearrange(updates, f"w head a b -> {flat}"))
-                updates = einops.rearrange(joined, f"{flat} -> w head a b", head=shape[0])
+            alike[weight.shape].append(weight)
+        for shape, weights in alike.items():
+            matrix = _joined(weights[0])
+            updates = matrix.new_empty(len(weights), *matrix.shape)
+            for weight, update in zip(weights, updates, strict=True):
+                if "velocity" not in (state := self.state[weight]):
+                    state["velocity"] = torch.zeros_like(weight)
+                velocity, momentum = state["velocity"], group["momentum"]
+                torch.add(weight.grad, velocity, alpha=momentum, out=velocity)
+                torch.add(_joined(weight.grad), _joined(velocity), alpha=momentum, out=update)
+            flat = updates.flatten(2).to(self.dtype)
             # This scale gives the update AdamW's size, so that one rate serves both.
             rate = group["lr"] * 0.2 * max(shape) ** 0.5
-            for (weight, _), update in zip(members, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+            for weight, update in zip(weights, orthogonalise(flat), strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                _joined(weight).sub_(update.view(matrix.shape), alpha=rate)
+
+
+def _joined(weight: Float[Tensor, "*head a b"]) -> Float[Tensor, "rows *cols"]:
+    """A view in which the heads of a layer form one matrix, joined along their narrow side."""
+    if weight.ndim == 2:
+        return weight
+    heads, a, b = weight.shape
+    return weight.transpose(0, 1) if a >= b else weight.view(heads * a, b)
 
 
 def build_optimizers(

@@ -13,9 +13,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lens_arith.core.errors import warn
+from lens_arith.training.gathering import take
 from lens_arith.training.packing import Packed
 
-Stream = Float[Tensor, "token d_model"]
+Stream = Float[Tensor, "node d_model"]
+Projections = Float[Tensor, "node 3*d_model"]
+Mask = Float[Tensor, "row 1 query key"]
 
 
 class Twin:
@@ -30,11 +33,13 @@ class Twin:
     def __call__(self, batch: Packed) -> Float[Tensor, ""]:
         """The sum of the cross-entropies of the batch's targets."""
         batch = Packed(*(part.to(self.weights["embedding"].device) for part in batch))
-        if self.compiled is None or not torch.is_grad_enabled() or len(batch.tokens) == 1:
-            return self.loss(*batch)
-        for part in batch:  # Steps differ in their rows and targets, and share one compilation.
+        # The mask is made here, or compiled code would work it out again for each head and layer.
+        parts = *batch, _mask(batch.positions[batch.rows])
+        if self.compiled is None or not torch.is_grad_enabled() or len(batch.rows) == 1:
+            return self.loss(*parts)
+        for part in parts:  # Steps differ in their nodes and rows, and share one compilation.
             torch._dynamo.mark_dynamic(part, 0)
-        return self.compiled(*batch)
+        return self.compiled(*parts)
 
     def compile(self, batch: Packed) -> None:
         """Kernels are tuned to `batch`, so a resumed run must pass the one that it began with."""
@@ -50,31 +55,28 @@ class Twin:
 
     def loss(
         self,
-        tokens: Int[Tensor, "row pos"],
-        positions: Int[Tensor, "row pos"],
+        tokens: Int[Tensor, " node"],
+        positions: Int[Tensor, " node"],
+        rows: Int[Tensor, "row pos"],
+        places: Int[Tensor, " node"],
         scored: Int[Tensor, " target"],
         targets: Int[Tensor, " target"],
+        mask: Mask,
     ) -> Float[Tensor, ""]:
         shape, w = self.shape, self.weights
-        # A token sees back as far as its own position says, which is to its example's start.
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        back = places[:, None] - places
-        unseen = ((back < 0) | (back > positions[:, :, None]))[:, None]
-        resid = F.embedding(tokens.flatten(), w["embedding"])
-        resid = self._drop(resid)
+        resid = self._drop(take(w["embedding"], tokens))
         if not shape.use_rope:
-            resid = resid + F.embedding(positions.flatten(), w["positions"])
+            resid = resid + take(w["positions"], positions)
         for layer in range(shape.num_layers):
             block = f"blocks.{layer}."
             if layer == 0 and shape.use_rope and not shape.dropout:
                 # The first block's projections depend on the token alone, and there are few.
-                table = self._project(w["embedding"], block)
-                qkv = F.one_hot(tokens.flatten(), len(table)).to(table.dtype) @ table
+                qkv = take(self._project(w["embedding"], block), tokens)
             else:
                 qkv = self._project(resid, block)
-            z = self._attend(qkv, positions, unseen)
             if layer == shape.num_layers - 1:
-                resid, z = F.embedding(scored, resid), F.embedding(scored, z)
+                resid, places = take(resid, scored), places[scored]
+            z = self._attend(qkv, positions, rows, places, mask)
             resid = resid + self._drop(z @ w[block + "output"].flatten(0, 1))
             resid = resid + self._drop(self._mlp(resid, block))
         unembedding = w["embedding"].T if shape.tie_weights else w["unembedding"]
@@ -88,7 +90,7 @@ class Twin:
         scale, shift = self.weights[name + ".scale"], self.weights[name + ".shift"]
         return F.layer_norm(resid, scale.shape, scale, shift, self.eps)
 
-    def _project(self, resid: Stream, block: str) -> Float[Tensor, "token 3*d_model"]:
+    def _project(self, resid: Stream, block: str) -> Projections:
         query, key, value = (self.weights[block + name] for name in ("query", "key", "value"))
         query = query * query.shape[-1] ** -0.5
         if self.shape.use_rope:
@@ -99,14 +101,24 @@ class Twin:
         return self._norm(resid, block + "attention_norm") @ fused
 
     def _attend(
-        self, qkv: Float[Tensor, "token 3*d_model"], positions: Tensor, unseen: Tensor
-    ) -> Stream:
-        q, k, v = qkv.view(*positions.shape, 3, self.shape.num_heads, -1).permute(2, 0, 3, 1, 4)
+        self,
+        qkv: Projections,
+        positions: Int[Tensor, " node"],
+        rows: Int[Tensor, "row pos"],
+        places: Int[Tensor, " wanted"],
+        mask: Mask,
+    ) -> Float[Tensor, "wanted d_model"]:
+        """Only here are nodes laid out in rows. Each head's vector is taken by itself."""
+        count, width = self.shape.num_heads, rows.shape[1]
+        q, k, v = qkv.unflatten(1, (3 * count, -1)).chunk(3, 1)
         if self.shape.use_rope:
             cos, sin = self.cos[positions][:, None], self.sin[positions][:, None]
             q, k = (_turn(x, cos, sin) for x in (q, k))
-        pattern = (q @ k.mT).masked_fill(unseen, -torch.inf).softmax(-1)
-        return (self._drop(pattern) @ v).transpose(1, 2).reshape(len(qkv), -1)
+        into = (rows[:, None] * count + torch.arange(count, device=rows.device)[:, None]).flatten()
+        q, k, v = (take(x.flatten(0, 1), into).view(-1, width, x.shape[-1]) for x in (q, k, v))
+        pattern = ((q @ k.mT).unflatten(0, (-1, count)) + mask).softmax(-1)
+        z = (self._drop(pattern).flatten(0, 1) @ v).unflatten(0, (-1, count))
+        return take(z.transpose(1, 2).reshape(rows.numel(), -1), places)
 
     def _mlp(self, resid: Stream, block: str) -> Stream:
         w, x = self.weights, self._norm(resid, block + "mlp_norm")
@@ -117,6 +129,13 @@ class Twin:
         else:
             neurons = activate(x @ w[block + "gate"] + w[block + "gate_bias"]) * up
         return neurons @ w[block + "down"] + w[block + "down_bias"]
+
+
+def _mask(positions: Int[Tensor, "row pos"]) -> Mask:
+    """A token sees back as far as its own position says, which is to its example's start."""
+    columns = torch.arange(positions.shape[1], device=positions.device)
+    back = columns[:, None] - columns
+    return torch.where((back < 0) | (back > positions[:, None, :, None]), -torch.inf, 0.0)
 
 
 def _turn(x: Float[Tensor, "*batch d_head"], cos: Tensor, sin: Tensor) -> Tensor:

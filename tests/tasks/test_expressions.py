@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lens_arith import InputError
-from lens_arith.tasks.expressions import parse, to_example
+from lens_arith.tasks.expressions import parse, to_example, value_of
 
 OPERATORS = {
     ast.Add: operator.add,
@@ -48,6 +48,26 @@ def test_values_agree_with_pythons_parser(text):
                 parse(text[: b.open] + text[b.open + 1 : b.close] + text[b.close + 1 :]).value
                 == expected
             )
+
+
+templates = st.recursive(
+    st.just("{}"),
+    lambda inner: (
+        st.tuples(inner, st.sampled_from("+-*"), inner).map("".join) | inner.map("({})".format)
+    ),
+)
+
+
+@given(templates, st.data())
+def test_a_templates_value_agrees_with_pythons_parser(template, data):
+    operands = [data.draw(st.integers(0, 999)) for _ in range(template.count("{}"))]
+    tree = ast.parse(template.format(*operands), mode="eval")
+    assert value_of(template, operands) == python_value(tree.body)
+
+
+def test_a_templates_value_has_the_parsers_limit():
+    with pytest.raises(InputError, match="over 4000 digits"):
+        value_of("{}*{}", [10**2500] * 2)
 
 
 @given(st.text("0123456789+-*/()= x²٣\n", max_size=12) | st.text(max_size=6))

@@ -163,23 +163,28 @@ def test_a_run_that_diverges_keeps_a_checkpoint_that_works(tmp_path, save_interv
     assert la.load(tmp_path)("12+34=").isfinite().all()
 
 
-@pytest.mark.parametrize("rows", [12, 32])
-def test_muon_agrees_with_pytorchs(rows):
+@pytest.mark.parametrize("shape", [(12, 8), (32, 8), (8, 8), (8, 12), (6, 12)])
+@pytest.mark.parametrize("heads", ["across", "down", None])
+def test_muon_agrees_with_pytorchs(shape, heads):
+    def split(matrix):
+        if heads == "across":
+            return matrix.unflatten(1, (-1, 2)).transpose(0, 1).contiguous()
+        return matrix.unflatten(0, (-1, 2)).clone() if heads else matrix.clone()
+
     torch.manual_seed(0)
-    start, gradients = torch.randn(rows, 8), torch.randn(3, rows, 8)
-    ours, theirs = (
-        torch.nn.Parameter(start.view(rows, 2, 4).transpose(0, 1).clone()),
-        torch.nn.Parameter(start.clone()),
-    )
+    start, gradients = torch.randn(shape), torch.randn(3, *shape)
+    ours, theirs = torch.nn.Parameter(split(start)), torch.nn.Parameter(start.clone())
+    # Ours scales by a weight's longest side, which for heads is the model's width.
+    rate = 0.1 * (max(ours.shape) / max(shape)) ** 0.5
     optimizers = (
         Muon([ours], 0.1, 0.1),
-        torch.optim.Muon([theirs], 0.1, 0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon([theirs], rate, 0.01 / rate, adjust_lr_fn="match_rms_adamw"),
     )
     for gradient in gradients:
-        ours.grad, theirs.grad = gradient.view(rows, 2, 4).transpose(0, 1).clone(), gradient.clone()
+        ours.grad, theirs.grad = split(gradient), gradient.clone()
         for optimizer in optimizers:
             optimizer.step()
-    torch.testing.assert_close(ours.transpose(0, 1).flatten(1), theirs, atol=5e-3, rtol=0)
+    torch.testing.assert_close(ours.data, split(theirs.data), atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "shipped"), [("pilot", "pilot"), ("mamba", "pilot-mamba")])

@@ -38,7 +38,7 @@ def assert_twin_matches(run, twin, step=0):
         losses = F.cross_entropy(run.model(tokens[None, :-1])[0], tokens[1:], reduction="none")
         total += (losses if run.settings.loss == "all" else losses[-len(answer) - 1 :]).sum()
     (packed,) = run.stream(step)
-    assert len(packed.tokens) < 12
+    assert len(packed.rows) < 12
     weights, loss = list(run.model.weights().values()), twin(packed)
     torch.testing.assert_close(loss, total)
     gradients = [torch.autograd.grad(value, weights) for value in (loss, total)]
@@ -91,17 +91,18 @@ def test_dropout_acts_in_the_twin():
     assert twin(packed) != twin(packed)
 
 
-@given(st.lists(st.lists(st.integers(1, 9), min_size=2, max_size=13), min_size=1), st.data())
-def test_packing_keeps_every_example_whole(texts, data):
+@given(st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=13), min_size=1), st.data())
+def test_packing_keeps_every_example_whole_and_each_prefix_once(texts, data):
     lessons = [Lesson(ids, data.draw(st.integers(1, len(ids) - 1))) for ids in texts]
     packed = pack(lessons, 12)
-    wanted = dict(zip(packed.scored.tolist(), packed.targets.tolist(), strict=True))
-    found = [
-        (packed.tokens[row, at - packed.positions[row, at] : at + 1].tolist(), target)
-        for (row, at), target in ((divmod(place, 12), t) for place, t in wanted.items())
+    prefixes = [
+        tuple(packed.tokens[packed.rows[place // 12, place % 12 - back : place % 12 + 1]].tolist())
+        for place, back in zip(packed.places, packed.positions, strict=True)
     ]
-    assert sorted(found) == sorted(
-        (ids[:at], ids[at]) for ids, first in lessons for at in range(first, len(ids))
+    assert sorted(prefixes) == sorted({(*ids[:at],) for ids in texts for at in range(1, len(ids))})
+    found = zip(packed.scored.tolist(), packed.targets.tolist(), strict=True)
+    assert sorted((prefixes[node], target) for node, target in found) == sorted(
+        ((*ids[:at],), ids[at]) for ids, first in lessons for at in range(first, len(ids))
     )
 
 
