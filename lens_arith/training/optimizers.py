@@ -75,7 +75,7 @@ class Muon(torch.optim.Optimizer):
                 _joined(weight).sub_(update.view(matrix.shape), alpha=rate)
 
 
-def _joined(weight: Float[Tensor, "*head a b"]) -> Float[Tensor, "rows *cols"]:
+def _joined(weight: Float[Tensor, "*head a b"]) -> Float[Tensor, "rows ..."]:
     """A view in which the heads of a layer form one matrix, joined along their narrow side."""
     if weight.ndim == 2:
         return weight
