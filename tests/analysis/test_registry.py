@@ -52,7 +52,8 @@ CALLS = {
     "logit_lens": {"examples": TEST},
     "attribute_logits": {"examples": CLEAN, "versus": CORRUPTED},
     "head_scores": {"examples": TEST},
-    "find_circuit": {"train": TRAIN, "test": TEST, "site": "mlp_out", **SOFT},
+    "find_circuit": {"train": TRAIN, "test": TEST, "site": "mlp_out", **SOFT}
+    | {"draws": 2, "paths": 2},
     "interchange": {"train": TRAIN, "test": TEST, "layers": 0, "positions": -1, "rank": 2}
     | {"steps": 2},
 }
@@ -96,7 +97,7 @@ OTHER = {
     "search": "gradient",
     "repeats": (3, {"search": "gradient"}),
     "sizes": [1],
-    "draws": 2,
+    "draws": 3,
     "paths": 1,
     "check": 2,
     "seed": 1,

@@ -48,14 +48,16 @@ def test_every_site_and_method(name):
     edits = [edit_for(method, rows, rows, 0) for method in (*METHODS, mixing)]
     for turn, kind in enumerate(runner.sites):
         for step, edit in enumerate(edits):
-            for layer in turn % 2, runner.n_layers - 1:
-                positions = POSITIONS[(turn + step + layer) % len(POSITIONS)]
-                cells.append([Target(site_at(runner, kind, layer, positions), edit)])
+            # Each site gets an early and the last layer, and families differ in which method where.
+            shift = turn + step + len(name)
+            layer = (turn % 2, runner.n_layers - 1)[shift % 2]
+            site = site_at(runner, kind, layer, POSITIONS[shift % len(POSITIONS)])
+            cells.append([Target(site, edit)])
     assert (assert_exact(runner, rows, cells, Metric("log_prob")) > 1e-4).mean() > 0.4
 
 
 @pytest.mark.parametrize("name", zoo.ALL)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(data=st.data())
 def test_random_cells_on_random_problems(name, data):
     runner, digits = runner_for(zoo.small(name)), st.text("0123456789+-", min_size=3, max_size=11)

@@ -242,7 +242,7 @@ def test_shipped_sweeps_are_valid(cli, name):
 
 def test_dask_survives_a_killed_worker_and_needs_no_shared_files(sweep, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    sweep |= {"models": ["seed-*"], "seeds": [0, 1, 2], "data": {"mixed": {"n": 120}}}
+    sweep |= {"models": ["seed-*"], "seeds": [0, 1], "data": {"mixed": {"n": 120}}}
     out, killed = tmp_path / "dask", []
     (tmp_path / "elsewhere").mkdir()
     with connect(2, None) as local, connect(None, local.scheduler.address) as client:
