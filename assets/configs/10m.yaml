@@ -10,11 +10,11 @@ model:
 data:
   preset: pilot
 training:
-  steps: 5000
+  steps: 3800
   batch_size: 128
   precision: auto
-  eval_interval: 250
-  save_interval: 250
+  eval_interval: 200
+  save_interval: 200
   optimizer:
     name: muon
     lr: 1e-3
