@@ -20,7 +20,8 @@ from lens_arith.core import intervals
 from lens_arith.models.checkpoints import INDEX, Checkpoint
 
 FLAT, NESTED = 0, (1, 2)
-# The layers of the three widths. A deeper model's layer is scaled to them.
+# The layers of the three widths. A deeper model's layer is scaled to them, and it stays out of the
+# slope: one run at the far end would decide it.
 LAYERS = 4
 ALIKE = 0.05
 
@@ -65,6 +66,7 @@ def measure(run: Path, checkpoint: Checkpoint, accuracy: float) -> dict[str, Any
     layer, head = map(int, extra_loss(model, "val").idxmax())
     return {
         "parameters": sum(weight.numel() for weight in model.weights().values()),
+        "layers": model.cfg.n_layers,
         "examples": point["examples"],
         "accuracy": 100 * point["accuracy"],
         "head": f"{layer}.{head}",
@@ -100,8 +102,9 @@ def show(runs: pd.DataFrame) -> None:
             *(quoted(intervals.student(own[name].to_numpy())) for name in ("layer", "strength")),
         ]
         print("|", " | ".join(map(str, cells)), "|")
+    runs = runs[runs["layers"] == LAYERS]
     if len(runs) < 3 or runs["parameters"].nunique() < 2:
-        print("\nA slope needs three runs, of at least two sizes.")
+        print(f"\nA slope needs three runs of {LAYERS} layers, of at least two widths.")
         return
     slopes = (quoted(slope(runs, name), "+.1f") for name in ("layer", "strength"))
     print("| Ten times the size |", len(runs), "| | | |", " | ".join(slopes), "|")
