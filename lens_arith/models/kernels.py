@@ -1,5 +1,6 @@
 """Quicker routes to the same numbers, lent to a model for each pass of an analysis."""
 
+import math
 import timeit
 from collections import Counter
 from collections.abc import Iterable
@@ -19,13 +20,25 @@ _SMALLEST = 2**18  # Weights in a matrix. A smaller one is multiplied in the pro
 _MOST_BYTES = 512 * 2**20
 _ROWS_FIRST = 512  # Packing costs about what it saves on so many rows.
 _GAIN = 1.2  # Well above a timing's noise, so that one machine always makes the same choice.
+_PIECE = 2**16  # Numbers that stay in the processor's cache through several operations.
+_SLOPE = math.sqrt(8 / math.pi)
 
 
 def fuse(loan: Loan, modules: Iterable[nn.Module]) -> None:
-    """GPT-2's GELU is eight operations, which take half as long as its MLP's products."""
+    """GPT-2's own GELU is eight operations, which take half as long as its MLP's products."""
     for module in modules:
         if type(module) is NewGELUActivation:
-            loan.replace(module, "forward", partial(F.gelu, approximate="tanh"))
+            loan.replace(module, "forward", _gelu)
+
+
+def _gelu(x: Float[Tensor, "... d_mlp"]) -> Float[Tensor, "... d_mlp"]:
+    """On a CPU a sigmoid is far quicker than the tanh. `x` is overwritten: nothing else has it."""
+    if x.requires_grad or not (x.is_cpu and x.is_contiguous() and x.dtype == torch.float32):
+        return F.gelu(x, approximate="tanh")
+    slope = x.new_tensor(_SLOPE)
+    for piece in x.view(-1).split(_PIECE):
+        piece *= slope.addcmul(piece, piece, value=0.044715 * _SLOPE).mul_(piece).sigmoid_()
+    return x
 
 
 def _pack(weight: Float[Tensor, "out d"]) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import zoo
+from transformers.activations import NewGELUActivation
 
 import lens_arith as la
 from lens_arith.models import kernels
@@ -38,6 +39,14 @@ def test_packed_weights_change_no_score(name, packs, monkeypatch):
     assert packs
     monkeypatch.setattr(kernels, "packing_pays", lambda: False)
     np.testing.assert_allclose(packed, scores(), atol=1e-4)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_quick_gelu_is_gpt2s(gradients):
+    x = torch.linspace(-60, 60, 150_000).view(2, -1, 3).requires_grad_(gradients)
+    torch.testing.assert_close(
+        kernels._gelu(x.clone()), NewGELUActivation()(x), atol=2e-6, rtol=1e-6
+    )
 
 
 def test_a_changed_weight_is_noticed(packs):
