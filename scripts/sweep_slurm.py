@@ -9,6 +9,7 @@ for as long as --wait, the script stops, and the same command goes on later.
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,9 @@ from distributed import Client
 
 import lens_arith as la
 from lens_arith.cli.options import load_plugins
+
+# Importing dask_jobqueue makes Ctrl-C exit with status 0, as if the sweep had finished.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def parse(words: list[str] | None) -> argparse.Namespace:

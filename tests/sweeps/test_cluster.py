@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -217,3 +218,8 @@ def test_slurm_stops_if_sbatch_refuses(slurm, capsys):
     slurm.command("sbatch", "echo 'invalid partition specified' >&2; exit 1")
     assert slurm.sweep(QUICK, 2, "--wait", "20s") == 2
     assert "SLURM refuses the job: invalid partition" in capsys.readouterr().err
+
+
+def test_ctrl_c_is_not_taken_for_a_finished_sweep():
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
