@@ -203,9 +203,11 @@ def _move_in(stage: Path, folder: Path) -> None:
     new, old = _record(stage), _record(folder)
     arriving = [name for name in new["files"] if (stage / name).exists()]
     leaving = _written(folder, old, new["resumable"]) - set(new["files"])
-    unfinished = [] if old.get("outcome") is not None else old.get("resumable", [])
+    # A mistaken --out must not let a quick analysis delete hours of training.
+    alike = old.get("settings", {}).get("command") == new["settings"].get("command")
+    unfinished = old.get("resumable", []) if alike and old.get("outcome") is None else []
     disposable = set(_matching(folder, unfinished))
-    wanted = new["forced"] or old.get("revision") == new["revision"]
+    wanted = alike and (new["forced"] or old.get("revision") == new["revision"])
     doubtful = []
     for name in sorted({*arriving, *leaving} - disposable):
         if (folder / name).is_file():
@@ -217,7 +219,10 @@ def _move_in(stage: Path, folder: Path) -> None:
         aside = Path(tempfile.mkdtemp(prefix=time.strftime("earlier-%Y-%m-%d-"), dir=folder))
         for name in doubtful:
             _move(folder / name, aside / name)
-        _say(f"Earlier files that were edited, or are from another revision, are now in {aside}.")
+        _say(
+            "Earlier files that were edited, or are from another revision or command, are now in "
+            f"{aside}."
+        )
     # An index such as checkpoint.json comes after the files that it names.
     for name in sorted(arriving, key=lambda name: name.endswith(".json")):
         _move(stage / name, folder / name)

@@ -47,6 +47,18 @@ def test_force_replaces_our_files_and_no_others(tmp_path):
     assert contents(tmp_path) == NEW | {"sub/mine.txt": "mine"}
 
 
+@pytest.mark.parametrize("finished", [True, False])
+def test_force_from_another_command_keeps_a_trained_model(tmp_path, capsys, finished):
+    with run_folder(tmp_path, {"command": "train"}, resumable=["weights"]) as out:
+        (out.workspace() / "weights").write_text("hours of work")
+        if finished:
+            out.finish(writing({}), "trained")
+    run(tmp_path, 0, NEW, force=True)
+    (aside,) = tmp_path.glob("earlier-*")
+    assert contents(tmp_path) == NEW | {f"{aside.name}/weights": "hours of work"}
+    assert str(aside) in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["out", "out/a.txt", "out/sub", "links/a", "out/sub/../a.txt"])
 def test_an_input_is_never_replaced_however_it_is_named(tmp_path, name):
     run(tmp_path / "out", 0, OLD)
