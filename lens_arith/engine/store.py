@@ -1,5 +1,6 @@
 """Activations as features: in memory, or on disk in chunks named after what made them."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
@@ -147,8 +148,9 @@ class Store:
                     warn(f"{path} is cut short or damaged, and is made again.")
                 where = self.site, self.layers, self.pools
                 arrays = _read(self.runner, missing[path](), *where, batch_size, together)
+                sums = {f"crc32.{key}": _checksum(array) for key, array in arrays.items()}
                 with atomic(path) as scratch:
-                    safetensors.numpy.save_file(arrays, scratch, marks)
+                    safetensors.numpy.save_file(arrays, scratch, marks | sums)
 
     def chunks(self, name: str, pool: str, layer: int) -> Iterator[tuple[slice, Features]]:
         """Each chunk's features, with its place in the set."""
@@ -175,8 +177,18 @@ def read_chunk(path: Path, key: str) -> Features:
             check_stamp(
                 marks | {"version": int(marks.get("version", 0))}, "activation store", VERSION, path
             )
-            return np.array(file.get_tensor(key))
+            read = np.array(file.get_tensor(key))
     except SafetensorError as error:
-        raise InputError(
-            f"{path} is damaged ({error}). Delete it, and it will be made again."
-        ) from None
+        raise _damaged(path, str(error)) from None
+    # The checksums are optional in version 1.
+    if (known := marks.get(f"crc32.{key}")) and known != _checksum(read):
+        raise _damaged(path, "its values do not match their checksum")
+    return read
+
+
+def _checksum(array: Features) -> str:
+    return f"{zlib.crc32(array.data):08x}"
+
+
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). Delete it, and it will be made again.")

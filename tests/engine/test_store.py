@@ -60,3 +60,18 @@ def test_a_hooked_models_activations_are_not_stored(tmp_path):
     model.add_hook("blocks.0.hook_mlp_out", lambda x, hook: x * 2)
     with pytest.raises(la.InputError, match="hooks or code of your own"):
         la.probe(model, TRAIN, TEST, label="depth", store=tmp_path)
+
+
+def test_a_chunk_with_one_flipped_bit_is_refused(tmp_path):
+    model, options = zoo.small("native"), {"label": "char_depth", "layers": 0, "store": tmp_path}
+    whole = la.probe(model, TRAIN, TEST, **options)
+    chunks = sorted(tmp_path.glob("*/*.safetensors"))
+    for path in chunks:  # The untrained control's are among them.
+        data = bytearray(path.read_bytes())
+        data[-4] ^= 1
+        path.write_bytes(data)
+    with pytest.raises(la.InputError, match=r"\.safetensors is damaged .*checksum"):
+        la.probe(model, TRAIN, TEST, **options)
+    for path in chunks:
+        path.unlink()
+    assert la.probe(model, TRAIN, TEST, **options).table.equals(whole.table)
