@@ -9,8 +9,11 @@ model:
   max_seq_len: 32
 data:
   preset: pilot-v2
+  mix:  # Five operands have most of the trees, and are the hardest.
+    - task: {n_operands: 5, depth: [1, 2], redundant: 0.6, deeper: 2}
+      share: {0.1: 0, 0.4: 0.6}
 training:
-  steps: 15000
+  steps: 20000
   batch_size: 128
   precision: auto
   eval_interval: 500

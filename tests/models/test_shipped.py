@@ -20,7 +20,7 @@ shapes = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scrip
 WEIGHTS = {
     "pilot": "ca04e271abe98d13",
     "pilot-mamba": "88cdf019c829f92d",
-    "pilot-v2": "ec2276585a94f533",
+    "pilot-v2": "d7791c82bddfbaaf",
     "step-free": "ce98ccc9ad0520ba",
 }
 
@@ -83,7 +83,7 @@ def test_pilot_v2_knows_brackets_side_by_side_better_than_the_pilot(pilot):
     model, sets = la.load("pilot-v2"), shapes.one_digit(200)
     assert sum(weight.numel() for weight in model.weights().values()) < 700_000
     # The card's figures, less three standard errors of a sample of this size.
-    floors = {"Depth 0": 0.98, "Depth 1": 0.95, "Depth 2": 0.88, "Brackets side by side": 0.87}
+    floors = {"Depth 0": 0.98, "Depth 1": 0.96, "Depth 2": 0.95, "Brackets side by side": 0.94}
     for name, floor in floors.items():
         assert accuracy(model, sets[name]) >= floor, name
     assert accuracy(pilot, sets["Brackets side by side"]) < 0.87
