@@ -31,10 +31,10 @@ sizes: install
 	done; done
 	$(BIN)/python scripts/sizes.py runs/sizes
 
-# Two hours on one core, and 0.7 GB of snapshots. The table then has one more point.
+# Two hours on one core, and 0.3 GB of snapshots. The table then has one more point.
 sizes-10m: install
 	$(BIN)/lens-arith train --config 10m --seed 1 --out runs/sizes/10m/seed-1 \
-	  --snapshots $$(seq 1000 200 3800)
+	  --snapshots $$(seq 1000 100 1500)
 	$(MAKE) sizes
 
 lint: install

@@ -10,14 +10,14 @@ model:
 data:
   preset: pilot
 training:
-  steps: 3800
+  steps: 1500
   batch_size: 128
   precision: auto
-  eval_interval: 200
-  save_interval: 200
+  eval_interval: 100
+  save_interval: 100
   optimizer:
     name: muon
-    lr: 1e-3
+    lr: 1.5e-3
     weight_decay: 0.1
     betas: [0.9, 0.99]
     warmup_steps: 100
