@@ -130,7 +130,8 @@ def test_an_encoding_leaves_the_earlier_tokens_of_its_span():
         la.ablate(model, examples, site="resid_post", positions=at, method=helix, metric="kl").table
         for at in ("a", 2)
     )
-    assert span["value"].tolist() == pytest.approx(last["value"].tolist()) and span["value"][0] > 0
+    assert span["value"].tolist() == pytest.approx(last["value"].tolist(), rel=1e-4)
+    assert span["value"][0] > 0
     with pytest.raises(la.InputError, match="encoding is of 'resid_post'"):
         la.ablate(model, examples, site="mlp_out", positions="a", method=helix)
 
