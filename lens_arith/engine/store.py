@@ -1,6 +1,5 @@
 """Activations as features: in memory, or on disk in chunks named after what made them."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
@@ -148,7 +147,7 @@ class Store:
                     warn(f"{path} is cut short or damaged, and is made again.")
                 where = self.site, self.layers, self.pools
                 arrays = _read(self.runner, missing[path](), *where, batch_size, together)
-                sums = {f"crc32.{key}": _checksum(array) for key, array in arrays.items()}
+                sums = {f"digest.{key}": digest(array.tobytes()) for key, array in arrays.items()}
                 with atomic(path) as scratch:
                     safetensors.numpy.save_file(arrays, scratch, marks | sums)
 
@@ -181,13 +180,9 @@ def read_chunk(path: Path, key: str) -> Features:
     except SafetensorError as error:
         raise _damaged(path, str(error)) from None
     # The checksums are optional in version 1.
-    if (known := marks.get(f"crc32.{key}")) and known != _checksum(read):
+    if (known := marks.get(f"digest.{key}")) and known != digest(read.tobytes()):
         raise _damaged(path, "its values do not match their checksum")
     return read
-
-
-def _checksum(array: Features) -> str:
-    return f"{zlib.crc32(array.data):08x}"
 
 
 def _damaged(path: Path, cause: str) -> InputError:
