@@ -20,7 +20,8 @@ from lens_arith.models.text import TextFormat
 from lens_arith.training.config import Optimizer, Training
 from lens_arith.training.limits import check_fits
 from lens_arith.training.loop import Trainer
-from lens_arith.training.packing import IGNORED, Group, Stream
+from lens_arith.training.packing import IGNORED, Group
+from lens_arith.training.step import Stream
 
 _CONTEXT = 32
 _MASKED_SHARE = 0.25

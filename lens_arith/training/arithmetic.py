@@ -15,7 +15,7 @@ from lens_arith.models.spec import ModelSpec
 from lens_arith.models.text import TextFormat
 from lens_arith.readers.examples import read_examples
 from lens_arith.tasks.templates import Template
-from lens_arith.training import packing, streams
+from lens_arith.training import auxiliary, packing, streams
 from lens_arith.training.config import Config, Data
 from lens_arith.training.limits import check_fits
 from lens_arith.training.loop import Trainer
@@ -151,10 +151,15 @@ class ArithmeticRun:
 
     def stream(self, step: int) -> Sequence[Any]:
         """That step's batch, laid out for this kind of model."""
-        batch = [self.tokenize(*pair) for pair in self.source(step)]
+        pairs = self.source(step)
+        batch = [self.tokenize(*pair) for pair in pairs]
         if self.spec.architecture.kind != "transformer":
             return packing.grouped(batch)
-        return [packing.pack_tree(batch, self.width)]
+        tree = packing.pack_tree(batch, self.width)
+        if self.settings.auxiliary is None:
+            return [tree]
+        prompts = [prompt for prompt, _ in pairs]
+        return [auxiliary.lesson(tree, prompts, self.settings.auxiliary, step / self.steps)]
 
     def fit(
         self, out: Path | None, validate: Callable[[], dict[str, float]] = dict

@@ -14,6 +14,7 @@ from lens_arith.errors import InputError
 from lens_arith.models.spec import Architecture
 from lens_arith.tasks.base import Task
 from lens_arith.tasks.fields import written
+from lens_arith.tasks.generator import Expressions
 from lens_arith.tasks.presets import task_for
 
 MAX_SNAPSHOTS = 1000
@@ -24,8 +25,16 @@ BatchSize = Annotated[int, Field(gt=0, le=1_000_000)]
 # Stored recipes name these keys only if they are set, so that runs from before them still resume.
 _OPTIONAL_KEYS = {
     "data": ["mix", "allow_wrong_answers"],
-    "training": ["compile", "keep_every", "keep_log"],
+    "training": ["auxiliary", "compile", "keep_every", "keep_log"],
 }
+
+
+def _along(schedule: float | dict[float, float], progress: float) -> float:
+    """One value, or values at points of the run that straight lines join."""
+    if not isinstance(schedule, dict):
+        return schedule
+    places, values = zip(*sorted(schedule.items()), strict=True)
+    return float(np.interp(progress, places, values))
 
 
 class MixedTask(Settings):
@@ -42,8 +51,7 @@ class MixedTask(Settings):
         return self.share if isinstance(self.share, dict) else {0.0: self.share}
 
     def share_at(self, progress: float) -> float:
-        places, shares = zip(*sorted(self.points.items()), strict=True)
-        return float(np.interp(progress, places, shares))
+        return _along(self.share, progress)
 
 
 class Data(Settings):
@@ -126,6 +134,32 @@ class Optimizer(Settings):
         return self
 
 
+class Auxiliary(Settings):
+    """A loss on the intermediates of an expression. The lists have one layer for each stage."""
+
+    column_layers: list[NonNegativeInt] = Field(min_length=1)
+    """The layers after which the stream should hold the column totals."""
+    digit_layers: list[NonNegativeInt] = Field(min_length=1)
+    """The layers after which it should hold the digits and the sign."""
+    places: int = Field(6, gt=0, le=100)
+    """How many of the lowest digits are asked for."""
+    weight: PositiveFloat | Annotated[dict[Share, NonNegativeFloat], Field(min_length=1)] = 1.0
+    """One weight, or weights at points of the run from 0 to 1, joined by straight lines."""
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.column_layers) != len(self.digit_layers):
+            raise InputError("column_layers and digit_layers each need one layer for each stage")
+        return self
+
+    @property
+    def layers(self) -> list[int]:
+        return [*self.column_layers, *self.digit_layers]
+
+    def weight_at(self, progress: float) -> float:
+        return _along(self.weight, progress)
+
+
 class Training(Settings):
     steps: Steps | None = None
     num_epochs: Steps | None = None
@@ -144,6 +178,7 @@ class Training(Settings):
     keep_log: int | None = Field(None, ge=2, le=MAX_SNAPSHOTS)
     """Keep one at step 0 and at this many steps, from 1 to the last, evenly spaced in log."""
     optimizer: Optimizer = Optimizer()
+    auxiliary: Auxiliary | None = None
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -194,7 +229,26 @@ class Config(Settings):
             raise InputError("a generated stream has no epochs: give training.steps")
         if self.training.compile and self.model.kind != "transformer":
             raise InputError("only a transformer can be compiled: leave out training.compile")
+        if self.training.auxiliary:
+            self._check_auxiliary(self.training.auxiliary)
         return self
+
+    def _check_auxiliary(self, auxiliary: Auxiliary) -> None:
+        if self.model.kind != "transformer":
+            raise InputError("training.auxiliary is only for a transformer")
+        if max(auxiliary.layers) >= self.model.num_layers - 1:
+            raise InputError(
+                f"training.auxiliary names layer {max(auxiliary.layers)}. Its layers must come "
+                f"before the last, {self.model.num_layers - 1}, which has to write the answer"
+            )
+        data = self.data
+        is_plain = data.preset and not data.spacing and data.separator == "="
+        tasks = data.tasks()
+        if not is_plain or not all(isinstance(task, Expressions) for task in tasks):
+            raise InputError(
+                "training.auxiliary needs a preset of expressions, such as step-free, with no "
+                "spacing and no other separator"
+            )
 
     def recipe(self) -> dict[str, Any]:
         """The config as a run stores it."""

@@ -18,8 +18,7 @@ from lens_arith.models.runner import Runner
 from lens_arith.training.checkpoints import snapshot_folder
 from lens_arith.training.config import Training
 from lens_arith.training.optimizers import learning_rate
-from lens_arith.training.packing import Stream
-from lens_arith.training.step import Part, Stepper
+from lens_arith.training.step import Part, Stepper, Stream
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

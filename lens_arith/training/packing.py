@@ -6,7 +6,7 @@ from one into the next, so it gets groups of about one length.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,10 +48,8 @@ class PrefixTree(NamedTuple):
     scored: Int[Tensor, " target"]
     """The nodes that predict a target."""
     targets: Int[Tensor, " target"]
-
-
-Stream = Callable[[int], Sequence[Group | PrefixTree]]
-"""A step's batch, in one or more parts."""
+    starts: Int[Tensor, " example"]
+    """Where each example starts in the flattened rows."""
 
 
 def grouped(batch: Sequence[Tokenized]) -> list[Group]:
@@ -71,15 +69,15 @@ def _group(batch: Sequence[Tokenized]) -> Group:
     return Group(torch.tensor(tokens), torch.tensor(targets))
 
 
-def _place(batch: Sequence[Tokenized], width: int) -> tuple[list[tuple[int, Tokenized]], int]:
-    """Each example with its start in the flattened rows, and the number of rows.
+def _place(batch: Sequence[Tokenized], width: int) -> tuple[dict[int, int], int]:
+    """Each example's start in the flattened rows, by its index, and the number of rows.
 
     The longest go first, each into the fullest row that has room for it.
     """
     rows_with_room: dict[int, list[int]] = defaultdict(list)
-    placed = []
+    starts = {}
     count = 0
-    for example in sorted(batch, key=lambda example: -len(example.ids)):
+    for index, example in sorted(enumerate(batch), key=lambda pair: -len(pair[1].ids)):
         length = len(example.ids) - 1  # The end token is a target, but never an input.
         room = next((room for room in range(length, width) if rows_with_room[room]), width)
         if room == width:
@@ -87,18 +85,19 @@ def _place(batch: Sequence[Tokenized], width: int) -> tuple[list[tuple[int, Toke
             count += 1
         row = rows_with_room[room].pop()
         rows_with_room[room - length].append(row)
-        placed.append(((row + 1) * width - room, example))
-    return placed, count
+        starts[index] = (row + 1) * width - room
+    return starts, count
 
 
 def pack_tree(batch: Sequence[Tokenized], width: int) -> PrefixTree:
-    placed, count = _place(batch, width)
+    starts, count = _place(batch, width)
     children: dict[tuple[int, int], int] = {}
     rows = [0] * (count * width)
     nodes: list[tuple[int, int, int]] = []
     scored: list[int] = []
     targets: list[int] = []
-    for start, (ids, first) in placed:
+    for index, start in starts.items():
+        ids, first = batch[index]
         node = -1
         for position, token in enumerate(ids[:-1]):
             node = children.setdefault((node, token), len(nodes))
@@ -108,5 +107,6 @@ def pack_tree(batch: Sequence[Tokenized], width: int) -> PrefixTree:
         scored += rows[start + first - 1 : start + len(ids) - 1]
         targets += ids[first:]
     tokens, positions, places = np.array(nodes).T.copy()
-    parts = (tokens, positions, np.reshape(rows, (-1, width)), places, scored, targets)
+    in_order = [starts[index] for index in range(len(batch))]
+    parts = (tokens, positions, np.reshape(rows, (-1, width)), places, scored, targets, in_order)
     return PrefixTree(*(torch.from_numpy(np.asarray(part)) for part in parts))

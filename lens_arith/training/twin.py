@@ -4,7 +4,7 @@ The twin has no hook points, so it is quicker than the `HookedTransformer` and c
 holds no weights of its own: training it trains the model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -21,10 +21,13 @@ Residual = Float[Tensor, "node d_model"]
 Projections = Float[Tensor, "node 3*d_model"]
 Heads = Float[Tensor, "node head d_head"]
 Mask = Float[Tensor, "row 1 query key"]
+Outputs = tuple[Float[Tensor, ""], dict[int, Residual]]
 
 
 class Twin:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, watched: Collection[int] = ()) -> None:
+        """`watched` are the layers whose output is wanted too. The last cannot be among them."""
+        self.watched = tuple(watched)
         self.shape = model.spec.architecture
         self.eps = model.cfg.eps
         self.weights: Weights = model.weights()
@@ -41,11 +44,11 @@ class Twin:
             self.cos = model.blocks[0].attn.rotary_cos[:, ::2]
             self.sin = model.blocks[0].attn.rotary_sin[:, ::2]
 
-    def __call__(self, batch: PrefixTree) -> Float[Tensor, ""]:
-        """The sum of the cross-entropies of the batch's targets."""
+    def __call__(self, batch: PrefixTree) -> Outputs:
+        """The sum of the cross-entropies of the batch's targets, and the watched streams."""
         batch = PrefixTree(*(part.to(self.weights["embedding"].device) for part in batch))
         # The mask is made here, or compiled code would work it out again for each head and layer.
-        parts = (*batch, _mask(batch.positions[batch.rows]))
+        parts = (*batch[:-1], _mask(batch.positions[batch.rows]))
         # A size of 1 cannot be dynamic in compiled code.
         if self.compiled is None or not torch.is_grad_enabled() or len(batch.rows) == 1:
             return self.loss(*parts)
@@ -57,7 +60,7 @@ class Twin:
         """Kernels are tuned to `batch`, so a resumed run must pass the one that it began with."""
         self.compiled = torch.compile(self.loss, dynamic=False, fullgraph=True)
         try:
-            torch.autograd.grad(self(batch), list(self.weights.values()))
+            torch.autograd.grad(self(batch)[0], list(self.weights.values()))
         # This is the base of the errors for a missing C++ compiler and for a missing Triton.
         except torch._dynamo.exc.ShortenTraceback as error:
             self.compiled = None
@@ -66,8 +69,8 @@ class Twin:
                 f"compiler, and Triton on a GPU. It said: {str(error).strip().splitlines()[0]}"
             )
 
-    def loss(self, *parts: Tensor) -> Float[Tensor, ""]:
-        """`parts` are those of a `PrefixTree`, and then the mask."""
+    def loss(self, *parts: Tensor) -> Outputs:
+        """`parts` are those of a `PrefixTree`, with the mask in place of `starts`."""
         tokens, positions, rows, places, scored, targets, mask = parts
         shape = self.shape
         resid = self._drop(take(self.weights["embedding"], tokens))
@@ -76,6 +79,7 @@ class Twin:
         # Only for attention are nodes laid out in rows, and there each head's vector by itself.
         heads = torch.arange(shape.num_heads, device=rows.device)
         into_rows = (rows[:, None] * shape.num_heads + heads[:, None]).flatten()
+        streams = {}
         for layer, block in enumerate(self.blocks):
             if layer == 0 and shape.use_rope and not shape.dropout:
                 # The first block's projections depend on the token alone, and there are few.
@@ -91,7 +95,9 @@ class Twin:
             )
             z = take(self._attend(q, k, v, mask).flatten(0, 1), places)
             resid = self._finish_block(resid, z, block)
-        return self._cross_entropy(resid, targets)
+            if layer in self.watched:
+                streams[layer] = resid
+        return self._cross_entropy(resid, targets), streams
 
     def _drop(self, x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
         return F.dropout(x, self.shape.dropout) if self.shape.dropout else x
