@@ -1,4 +1,4 @@
-# The shipped step-free-v2 model. An auxiliary loss teaches it the intermediates that step-free lacks.
+# The shipped step-free-v2 model. An auxiliary loss teaches it the intermediates.
 seed: 42
 model:
   name: step-free-v2

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 
 class Intermediate(NamedTuple):
-    at: int
+    start: int
+    end: int
     """The first character after it, where a model that reads left to right has seen it all."""
     stage: int
     """0 if all its factors are written numbers, and otherwise one more than the latest of them."""
@@ -38,11 +39,11 @@ class Intermediate(NamedTuple):
 def intermediates(expression: str) -> list[Intermediate]:
     """The computed factors of a generator's expression, in the order of work, and then itself."""
     found: list[Intermediate] = []
-    _work_out(ast.parse(expression, mode="eval").body, len(expression), found)
+    _work_out(ast.parse(expression, mode="eval").body, (0, len(expression)), found)
     return found
 
 
-def _work_out(node: ast.expr, at: int, found: list[Intermediate]) -> Intermediate:
+def _work_out(node: ast.expr, span: tuple[int, int], found: list[Intermediate]) -> Intermediate:
     """Add to `found` the factors that `node` needs, and then `node`."""
     stage = 0
     first_sign = 0
@@ -60,7 +61,7 @@ def _work_out(node: ast.expr, at: int, found: list[Intermediate]) -> Intermediat
         pieces += [sign * x * y for x in _expanded(left) for y in _expanded(right)]
     # A product is worked out on magnitudes, so its columns should not depend on its sign.
     turned = [-piece for piece in pieces] if first_sign < 0 else pieces
-    found.append(Intermediate(at, stage, sum(pieces), turned))
+    found.append(Intermediate(*span, stage, sum(pieces), turned))
     return found[-1]
 
 
@@ -68,7 +69,7 @@ def _factor(node: ast.expr, found: list[Intermediate]) -> tuple[int, int]:
     """Its value, and the first stage that can use it."""
     if not isinstance(node, ast.BinOp):
         return ast.literal_eval(node), 0
-    worked = _work_out(node, node.end_col_offset or 0, found)
+    worked = _work_out(node, (node.col_offset, node.end_col_offset or 0), found)
     return worked.value, worked.stage + 1
 
 

@@ -40,6 +40,7 @@ class ArithmeticRun:
         self.seed = config.seed
         self.tasks = data.tasks()
         self.sets, held_out = _read_files(data)
+        self.held_out = held_out
         self.settings = config.training.in_steps(len(self.sets.get("train", ())))
         self.steps = self.settings.steps or 0
         self.kept_steps = self.settings.kept_steps()
@@ -159,7 +160,8 @@ class ArithmeticRun:
         if self.settings.auxiliary is None:
             return [tree]
         prompts = [prompt for prompt, _ in pairs]
-        return [auxiliary.lesson(tree, prompts, self.settings.auxiliary, step / self.steps)]
+        progress = step / self.steps
+        return [auxiliary.lesson(tree, prompts, self.held_out, self.settings.auxiliary, progress)]
 
     def fit(
         self, out: Path | None, validate: Callable[[], dict[str, float]] = dict

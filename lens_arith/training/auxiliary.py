@@ -13,8 +13,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lens_arith.tasks.intermediates import intermediates
+from lens_arith.tasks.splits import split_of
 from lens_arith.training.config import Auxiliary
 from lens_arith.training.packing import PrefixTree
+from lens_arith.training.streams import HeldOut
 
 # About the spread of a column's total, so that a readout's weights are of the usual size.
 _COLUMN_SCALE = 5.0
@@ -39,7 +41,11 @@ class Lesson(NamedTuple):
 
 
 def lesson(
-    tree: PrefixTree, prompts: Sequence[str], settings: Auxiliary, progress: float
+    tree: PrefixTree,
+    prompts: Sequence[str],
+    held_out: HeldOut,
+    settings: Auxiliary,
+    progress: float,
 ) -> Lesson:
     """`tree` holds the `prompts`, one token to a character. `progress` runs from 0 to 1."""
     places = []
@@ -50,7 +56,11 @@ def lesson(
         for found in intermediates(prompt.removesuffix("=")):
             if found.stage >= len(settings.column_layers):
                 continue
-            places.append(start + 1 + found.at)  # The start token comes first.
+            # A training prompt's factor can be a test problem, whose answer must not be taught.
+            problem = prompt[found.start : found.end]
+            if split_of(problem) != "train" or problem in held_out:
+                continue
+            places.append(start + 1 + found.end)  # The start token comes first.
             stages.append(found.stage)
             columns.append(found.column_totals(settings.places))
             magnitude = [abs(found.value) // 10**place % 10 for place in range(settings.places)]
@@ -77,6 +87,8 @@ class Readouts:
         self, streams: Mapping[int, Float[Tensor, "node d_model"]], batch: Lesson
     ) -> Float[Tensor, ""]:
         """The weighted mean over the intermediates. `streams` are those after each layer."""
+        if not len(batch.nodes):
+            return torch.zeros(())
         totals = self._read("columns", self.settings.column_layers, streams, batch)
         column_loss = F.smooth_l1_loss(
             totals * _COLUMN_SCALE, batch.columns.to(totals), beta=_COLUMN_TOLERANCE

@@ -18,6 +18,7 @@ from lens_arith.tasks.generator import Expressions
 from lens_arith.tasks.presets import task_for
 
 MAX_SNAPSHOTS = 1000
+_MOST_TAUGHT_OPERANDS = 100  # Intermediates are found by recursion.
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Steps = Annotated[int, Field(gt=0, le=MAX_COUNT)]
@@ -244,11 +245,14 @@ class Config(Settings):
         data = self.data
         is_plain = data.preset and not data.spacing and data.separator == "="
         tasks = data.tasks()
-        if not is_plain or not all(isinstance(task, Expressions) for task in tasks):
+        expressions = [task for task in tasks if isinstance(task, Expressions)]
+        if not is_plain or len(expressions) < len(tasks):
             raise InputError(
                 "training.auxiliary needs a preset of expressions, such as step-free, with no "
                 "spacing and no other separator"
             )
+        if any(task.n_operands[1] > _MOST_TAUGHT_OPERANDS for task in expressions):
+            raise InputError(f"training.auxiliary takes at most {_MOST_TAUGHT_OPERANDS} operands")
 
     def recipe(self) -> dict[str, Any]:
         """The config as a run stores it."""
