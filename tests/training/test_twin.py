@@ -40,7 +40,7 @@ def assert_twin_matches(run, twin, step=0):
         total += (losses if run.settings.loss == "all" else losses[-len(answer) - 1 :]).sum()
     (packed,) = run.stream(step)
     assert len(packed.rows) < 12
-    weights, loss = list(run.model.weights().values()), twin(packed)
+    weights, loss = list(run.model.weights().values()), twin(packed)[0]
     torch.testing.assert_close(loss, total)
     gradients = [torch.autograd.grad(value, weights) for value in (loss, total)]
     torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-4)
@@ -111,7 +111,7 @@ def test_cuda_trains_as_the_cpu_does(options):
 def test_dropout_acts_in_the_twin():
     run = run_of(SHAPE | {"dropout": 0.5})
     twin, (packed,) = Twin(run.model), run.stream(0)
-    assert twin(packed) != twin(packed)
+    assert twin(packed)[0] != twin(packed)[0]
 
 
 @given(st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=13), min_size=1), st.data())
@@ -123,6 +123,9 @@ def test_packing_keeps_every_example_whole_and_each_prefix_once(texts, data):
         for place, back in zip(packed.places, packed.positions, strict=True)
     ]
     assert sorted(prefixes) == sorted({(*ids[:at],) for ids in texts for at in range(1, len(ids))})
+    fed = packed.tokens[packed.rows.flatten()].tolist()
+    for start, ids in zip(packed.starts, texts, strict=True):
+        assert fed[start : start + len(ids) - 1] == ids[:-1]
     found = zip(packed.scored.tolist(), packed.targets.tolist(), strict=True)
     assert sorted((prefixes[node], target) for node, target in found) == sorted(
         ((*ids[:at],), ids[at]) for ids, first in lessons for at in range(first, len(ids))
