@@ -30,6 +30,7 @@ nav:
       - findings-graphs.md
       - findings-arithmetic.md
       - findings-training.md
+      - findings-products.md
       - findings-rounding.md
       - findings-integers.md
       - papers.md

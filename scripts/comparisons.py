@@ -1,6 +1,6 @@
 """Print the figures that docs/findings-training.md and docs/comparing.md quote.
 
-    python scripts/comparisons.py runs/comparisons seeds products --figures docs/figures
+    python scripts/comparisons.py runs/comparisons seeds --figures docs/figures
     python scripts/comparisons.py runs/comparisons faults language
 
 A model or a result that is already in the folder is not made again.
@@ -12,13 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
 import lens_arith as la
 from lens_arith.report.charts import lines
-from lens_arith.report.wording import quote
 
 SEEDS = 1, 2
 SHORT_PILOT = {
@@ -42,7 +40,6 @@ SHORT_PILOT = {
 }
 DIGITS = dict.fromkeys("abc", range(1, 10))
 BRACKET = la.tasks.template("({a}+{b})*{c}=", DIGITS, where="10 <= answer <= 99")
-SHAPES = "a*b", "a*b+c", "(a+b)*c", "a*b+c*d", "a*b*c"
 # A model, a hook, and the token with any head. In (a+b)*c=, the ) is token 5, c is 7, and = is 8.
 FAULTS = [
     ("pilot-v2", "blocks.0.hook_mlp_out", (5,)),
@@ -164,53 +161,6 @@ def seeds(folder: Path) -> Any:
     return lines(pd.concat(curves, ignore_index=True), **keys, **words, percent=True)
 
 
-def template_of(shape: str, **options: Any) -> Any:
-    text = "".join(f"{{{sign}}}" if sign.isalpha() else sign for sign in shape)
-    fields = dict.fromkeys(filter(str.isalpha, shape), range(10, 100))
-    return la.tasks.template(f"{text}=", fields, **options)
-
-
-def products(folder: Path) -> Any:
-    model = la.load("step-free")
-    by_digit = {}
-    for index, shape in enumerate(SHAPES):
-        test = template_of(shape).examples(400, split="test")
-        found = kept(folder, f"diagnosis-{index}", partial(la.diagnose, model, test))
-        wrong = found.per_example.query("finding == 'wrong' and value == 1")
-        errors = np.abs(wrong["wrote"].astype(int) / wrong["answer"].astype(int) - 1)
-        print(f"\n## {shape}\n{found.summary()}")
-        print("The error's quartiles, in percent:", np.quantile(100 * errors, [0.25, 0.5, 0.75]))
-        scoring = partial(la.evaluate, model, test, by="answer_digit")
-        by_digit[shape] = kept(folder, f"digits-{index}", scoring)
-        print(*(quote(row) for row in by_digit[shape].table.to_dict("records")), sep=" | ")
-
-    # Is each step solved alone, on the very numbers on which the two together fail?
-    test = template_of("(a+b)*c", where="a + b < 100").examples(400, split="test")
-    numbers = [[example.labels[name] for name in "abc"] for example in test]
-    sums = [la.Example(f"{a}+{b}=", a + b) for a, b, _ in numbers]
-    written = [la.Example(f"{a + b}*{c}=", (a + b) * c) for a, b, c in numbers]
-    for name, examples in {"sum": sums, "product": written, "both": test}.items():
-        print(name, kept(folder, name, partial(la.evaluate, model, examples)).summary())
-
-    # Which digits of the first step can be read where it ends, and at the =?
-    for name, shape, step, where, positions in (
-        ("sum", "(a+b)*c", "a + b", "a + b < 100", [7, -1]),
-        ("product", "a*b*c", "a * b", "a * b >= 1000", [5, -1]),
-    ):
-        labels = {"units": f"({step}) % 10", "tens": f"({step}) // 10 % 10"}
-        task = template_of(shape, where=where, labels=labels)
-        data = task.examples(800, split="train"), task.examples(300, split="test")
-        for label in labels:
-            options = {"label": label, "kind": "class", "untrained": False}
-            options |= {"positions": positions, "per_position": True}
-            probing = partial(la.probe, model, *data, **options)
-            print(shape, label, kept(folder, f"{name}-{label}", probing).summary())
-    title = "Each digit of the answer, given the right digits before it"
-    places = ["units", "tens", "hundreds", "thousands", "ten thousands", "hundred thousands"]
-    figure = la.plot(by_digit, x="answer_digit", title=title)
-    return figure.update_xaxes(title="", tickvals=list(range(len(places))), ticktext=places)
-
-
 def with_fault(name: str, hook: str, index: tuple[int, ...]) -> Any:
     """Wherever a is 3, one part's output at one token is inverted and doubled."""
     model = la.load(name)
@@ -244,18 +194,19 @@ def language(folder: Path) -> None:
     print(kept(folder, "language", diagnosing).summary())
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (seeds, products, faults, language)}
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(description: str, *parts: Callable[[Path], Any]) -> None:
+    """Run the parts that the command line names. Each may return its figure."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="+", choices=parts)
+    parser.add_argument("names", nargs="+", choices=by_name)
     parser.add_argument("--figures", type=Path, help="the folder to draw them in")
     arguments = parser.parse_args()
     for name in arguments.names:
-        figure = parts[name](arguments.folder)
+        figure = by_name[name](arguments.folder)
         if figure and arguments.figures:
             la.save_figure(figure, arguments.figures / f"{name}.png", width=800)
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, seeds, faults, language)

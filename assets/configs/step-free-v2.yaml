@@ -12,23 +12,23 @@ data:
   # Short expressions come first. Later, `*` is drawn twice as often as `+` or `-`.
   mix:
     - task: {operators: "*", n_operands: 2, depth: 0}
-      share: {0: 0.25, 0.15: 0.08, 0.4: 0.02}
+      share: {0: 0.25, 0.2: 0.08, 0.5: 0.02}
     - task: {n_operands: [2, 3], depth: 0}
-      share: {0: 0.45, 0.15: 0.12, 0.4: 0}
+      share: {0: 0.45, 0.2: 0.12, 0.5: 0}
     - task: {operators: "+-**", n_operands: 3, depth: [0, 1], redundant: 0.2}
-      share: {0: 0.2, 0.15: 0.45, 0.6: 0.2, 1: 0.1}
+      share: {0: 0.2, 0.2: 0.45, 0.7: 0.2, 1: 0.1}
     - task: {operators: "+-**", n_operands: [3, 4]}
-      share: {0: 0, 0.15: 0.05, 0.6: 0.35, 1: 0.35}
+      share: {0: 0, 0.2: 0.05, 0.7: 0.3}
 training:
-  steps: 20000
+  steps: 14000
   batch_size: 256
   precision: auto
-  eval_interval: 1000
+  eval_interval: 500
   save_interval: 250
+  keep_every: 1000
   auxiliary:
     column_layers: [2, 5]
     digit_layers: [3, 6]
-    weight: {0.6: 1, 1: 0.2}
   optimizer:
     name: muon
     lr: 2.5e-3
