@@ -65,9 +65,14 @@ def lesson(
             columns.append(found.column_totals(settings.places))
             magnitude = [abs(found.value) // 10**place % 10 for place in range(settings.places)]
             digits.append([*magnitude, int(found.value < 0)])
-    nodes = tree.rows.flatten()[places]
-    labels = map(torch.tensor, (stages, columns, digits))
-    return Lesson(tree, nodes, *labels, weight=settings.weight_at(progress))
+    return Lesson(
+        tree=tree,
+        nodes=tree.rows.flatten()[places],
+        stages=torch.tensor(stages),
+        columns=torch.tensor(columns),
+        digits=torch.tensor(digits),
+        weight=settings.weight_at(progress),
+    )
 
 
 class Readouts:
