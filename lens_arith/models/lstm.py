@@ -35,6 +35,10 @@ class _Block(nn.Module):
     ) -> Float[Tensor, "batch pos d"]:
         resid = self.hook_resid_pre(resid)
         normed = self.norm(resid)
+        if normed.is_cpu and torch.is_autocast_enabled("cpu"):
+            # PyTorch picks its kernel by the input's type. Picked for fp32 and then given half
+            # precision, that kernel fails on a processor with no instructions for it.
+            normed = normed.to(torch.get_autocast_dtype("cpu"))
         if real is None:
             mixed = self.lstm(normed)[0]
         else:  # The padding goes last, where it reaches nothing.

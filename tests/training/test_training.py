@@ -224,6 +224,16 @@ def test_each_key_changes_the_weights_or_is_refused_by_name(kind, few_held_out):
                 assert f"{key} has no meaning" in str(error)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_lstm_trains_in_half_precision_on_any_processor(precision, few_held_out):
+    def last_loss(precision):
+        model = {"kind": "lstm", "d_model": 16, "num_layers": 1}
+        settings = config(model, steps=5, precision=precision, optimizer={"warmup_steps": 0})
+        return ArithmeticRun(Config.parse(settings), "cpu").fit(None)[-1]["loss"]
+
+    assert last_loss(precision) == pytest.approx(last_loss("fp32"), rel=0.02)
+
+
 def test_a_context_that_just_fits_is_accepted():
     settings = config(
         MODEL | {"max_seq_len": 7},
