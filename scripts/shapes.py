@@ -166,7 +166,7 @@ def show(models: Sequence[str], sets: Sets) -> None:
 
 TABLES = {
     "pilot": (one_digit, ["pilot", "pilot-v2", "pilot-mamba"]),
-    "step-free": (two_digits, ["step-free"]),
+    "step-free": (two_digits, ["step-free", "step-free-v2"]),
 }
 
 

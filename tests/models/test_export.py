@@ -36,7 +36,8 @@ print(json.dumps(found))
 
 @torch.no_grad()
 def test_shipped_models_give_their_logits_in_a_process_without_this_package(tmp_path):
-    models = {name: la.load(name) for name in ["pilot", "pilot-v2", "step-free", "pilot-mamba"]}
+    names = ["pilot", "pilot-v2", "step-free", "step-free-v2", "pilot-mamba"]
+    models = {name: la.load(name) for name in names}
     folders = [la.export(model, tmp_path / name) for name, model in models.items()]
     command = [sys.executable, "-c", OUTSIDE, PROMPT, *folders]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -22,6 +22,7 @@ WEIGHTS = {
     "pilot-mamba": "88cdf019c829f92d",
     "pilot-v2": "d7791c82bddfbaaf",
     "step-free": "ce98ccc9ad0520ba",
+    "step-free-v2": "76a4f627d0fa0b30",
 }
 
 
@@ -72,7 +73,7 @@ def test_a_name_always_means_the_same_weights():
     }
 
 
-@pytest.mark.parametrize("name", ["pilot-v2", "step-free"])
+@pytest.mark.parametrize("name", ["pilot-v2", "step-free", "step-free-v2"])
 def test_the_shipped_config_made_the_model(name):
     stored, config = Checkpoint.open(asset("models", name)).training, read_config(name)
     assert Config.parse(stored["recipe"]["config"]) == config
