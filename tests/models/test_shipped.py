@@ -98,6 +98,18 @@ def test_step_free_does_two_digit_arithmetic():
     assert accuracy(model, sets["One product of two numbers, alone"]) > 0.8
 
 
+def test_step_free_v2_multiplies_by_the_sum_that_it_holds_at_the_bracket():
+    model = la.load("step-free-v2")
+    # The card's figure, less three standard errors of a sample of this size.
+    assert accuracy(model, shapes.two_digits(150)["All"]) > 0.85
+    task = la.tasks.template("({a}+{b})*{c}=", dict.fromkeys("abc", range(10, 100)))
+    guess = {"variable": "a + b", "output": "value * c", "positions": 7, "untrained": False}
+    swapped = la.interchange(model, task.examples(40, split="test"), layers=[0, 2], **guess)
+    too_early, taught = swapped.table["value"]
+    assert too_early < 0.1
+    assert taught > 0.9
+
+
 def test_a_misspelt_name_gets_the_nearest_shipped_one(monkeypatch):
     def missing(name, revision):
         raise la.InputError(f"{name} cannot be downloaded.")
