@@ -25,7 +25,6 @@ training:
   precision: auto
   eval_interval: 500
   save_interval: 250
-  keep_every: 1000
   auxiliary:
     column_layers: [2, 5]
     digit_layers: [3, 6]
