@@ -73,12 +73,13 @@ def test_a_name_always_means_the_same_weights():
     }
 
 
-@pytest.mark.parametrize("name", ["pilot-v2", "step-free", "step-free-v2"])
-def test_the_shipped_config_made_the_model(name):
-    stored, config = Checkpoint.open(asset("models", name)).training, read_config(name)
-    recipe = stored["recipe"]["config"]
-    recipe["training"].pop("keep_every", None)  # Keeping checkpoints changes no weight.
-    assert Config.parse(recipe) == config
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("pilot-v2", {}), ("step-free", {}), ("step-free-v2", {"keep_every": 1000})],
+)
+def test_the_shipped_config_made_the_model(name, options):
+    stored, config = Checkpoint.open(asset("models", name)).training, read_config(name, **options)
+    assert Config.parse(stored["recipe"]["config"]) == config
     assert stored["step"] == config.training.steps
 
 
