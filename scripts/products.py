@@ -20,6 +20,7 @@ from lens_arith.report.charts import lines
 from lens_arith.report.wording import quote
 
 MODELS = ["step-free", "step-free-v2"]
+WHOLE_TASK = "whole task"
 SHAPES = "a*b", "a*b+c", "(a+b)*c", "a*b+c*d", "a*b*c"
 # A shape, the factor that it must compute, and the token after that factor.
 FACTORS = ("(a+b)*c", "a + b", 7), ("a*b*c", "a * b", 6)
@@ -33,11 +34,18 @@ def template_of(shape: str, **options: Any) -> Any:
     return la.tasks.template(f"{text}=", fields, **options)
 
 
+def held_out(name: str) -> list[la.Example]:
+    """The prompts of a shape, or of the whole task. Every table scores the same ones."""
+    if name == WHOLE_TASK:
+        return la.tasks.arithmetic(4000, preset="step-free", split="test")
+    return template_of(name).examples(400, split="test")
+
+
 def products(folder: Path) -> Any:
     model = la.load("step-free")
     by_digit = {}
     for index, shape in enumerate(SHAPES):
-        test = template_of(shape).examples(400, split="test")
+        test = held_out(shape)
         found = kept(folder, f"diagnosis-{index}", partial(la.diagnose, model, test))
         wrong = found.per_example.query("finding == 'wrong' and value == 1")
         errors = np.abs(wrong["wrote"].astype(int) / wrong["answer"].astype(int) - 1)
@@ -74,18 +82,14 @@ def products(folder: Path) -> Any:
     return figure.update_xaxes(title="", tickvals=list(range(len(places))), ticktext=places)
 
 
-def held_out_sets() -> dict[str, list[la.Example]]:
-    sets = {"whole task": la.tasks.arithmetic(4000, preset="step-free", split="test")}
-    return sets | {shape: template_of(shape).examples(400, split="test") for shape in SHAPES}
-
-
 def chaining(folder: Path) -> None:
     """Is the taught model better, and does its answer follow the factor that it was taught?"""
-    for index, (name, test) in enumerate(held_out_sets().items()):
+    for index, name in enumerate([WHOLE_TASK, *SHAPES]):
+        test = held_out(name)
         both = kept(folder, f"better-{index}", partial(la.compare, la.evaluate, MODELS, test))
         show(name, both.table, "model", *INTERVAL, *CHANGE)
     for index, (shape, factor, position) in enumerate(FACTORS):
-        test = template_of(shape).examples(400, split="test")
+        test = held_out(shape)
         guess = {"variable": factor, "output": "value * c", "positions": position}
         swapping = partial(la.compare, la.interchange, MODELS, test, **guess)
         table = kept(folder, f"factor-{index}", swapping).table
@@ -96,12 +100,12 @@ def chaining(folder: Path) -> None:
 def teaching(folder: Path) -> Any:
     """Is the gain due to the auxiliary loss, or to the larger model and its curriculum?"""
     runs = {name: la.checkpoints(folder / name) for name in ("control", "taught")}
-    sets = held_out_sets()
     curves = []
-    for index, name in enumerate(["whole task", "(a+b)*c"]):
+    for index, name in enumerate([WHOLE_TASK, "(a+b)*c"]):
+        test = held_out(name)
         for step in sorted(runs["control"].keys() & runs["taught"].keys()):
             pair = {run: steps[step] for run, steps in runs.items()}
-            comparing = partial(la.compare, la.evaluate, pair, sets[name])
+            comparing = partial(la.compare, la.evaluate, pair, test)
             table = kept(folder, f"teaching-{index}-{step}", comparing).table
             curves.append(table.assign(step=step, prompts=name))
     table = pd.concat(curves, ignore_index=True)
